@@ -9,10 +9,12 @@ import onnx_ir.passes.common as passes
 from torch import Tensor, nn
 
 from twoam.bundle import Device
+from twoam_export import cpu_functions
 from twoam_export.calibrate import Smoothing
 from twoam_export.formats import Format
 from twoam_export.products import Builder, CpuBuilder, GpuBuilder, Matrix
 from twoam_export.trace import DOMAIN
+from twoam_runtime.engines import vnni
 
 _BLOCKED_OPSET, _FP4_OPSET = 21, 23
 
@@ -28,8 +30,6 @@ def lower(traced: ir.Model, model: nn.Module, device: Device, format: Format | N
             assert isinstance(linear, nn.Linear)
             products[node] = _parts(node, Matrix(name, linear, slice(None), smoothing.get(name)), device == "cpu")
     matrices = {value: matrix for parts in products.values() for value, matrix in parts.items()}
-    for value, matrix in matrices.items():
-        matrix.scale_free = _only_normalised(value)
     builder = (CpuBuilder if device == "cpu" else GpuBuilder)(graph, format)
     # All folding comes first, as it changes matrices that are earlier in the graph.
     unfolded = {}
@@ -45,6 +45,10 @@ def lower(traced: ir.Model, model: nn.Module, device: Device, format: Format | N
         traced.opset_imports[""] = _BLOCKED_OPSET if format.weights_only else _FP4_OPSET
         traced.ir_version = max(traced.ir_version, 10 if format.weights_only else 11)
     traced.opset_imports.update({node.domain: 1 for node in graph if node.domain not in ("", DOMAIN)})
+    if vnni.DOMAIN in traced.opset_imports:
+        for function in cpu_functions.define():
+            traced.functions[function.identifier()] = function
+            traced.opset_imports.update(function.opset_imports)
     ir.passes.Sequential(passes.RemoveUnusedNodesPass(), passes.NameFixPass())(traced)
 
 
@@ -69,16 +73,6 @@ def _parts(node: ir.Node, whole: Matrix, apart: bool) -> dict[ir.Value, Matrix]:
     }
 
 
-def _only_normalised(value: ir.Value) -> bool:
-    """Whether all that happens to `value` is an RMS norm of each token's heads, as to Qwen's queries and keys."""
-    readers = value.consumers()
-    if len(readers) != 1 or value.is_graph_output():
-        return False
-    if readers[0].op_type == "Reshape":
-        return _only_normalised(readers[0].outputs[0])
-    return readers[0].op_type == "RMSNormalization"
-
-
 def _fold(x: ir.Value | None, divisors: Tensor, matrices: dict[ir.Value, Matrix], builder: Builder) -> bool:
     """Have whatever makes `x` divide it for free, if that is a norm or one factor of a gate."""
     if x is None or (source := x.producer()) is None or len(x.uses()) > 1 or x.is_graph_output():
@@ -92,6 +86,6 @@ def _fold(x: ir.Value | None, divisors: Tensor, matrices: dict[ir.Value, Matrix]
     if source.op_type == "Mul":
         for factor in source.inputs:
             if factor in matrices and len(factor.uses()) == 1 and matrices[factor].shape[0] == len(divisors):
-                matrices[factor].output_divisors, matrices[factor].scale_free = divisors, True
+                matrices[factor].output_divisors = divisors
                 return True
     return False

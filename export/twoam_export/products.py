@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from twoam_export.formats import FP8_LARGEST, TINY, Format, encode_block_scales
-
-_UINT8_ZERO = 128
+from twoam_runtime.engines import vnni
 
 
 @dataclass
@@ -27,8 +27,6 @@ class Matrix:
     """The smoothing of its own inputs. None for a layer that stays wide."""
     output_divisors: Tensor | float = 1.0
     """The smoothing of the layer that it feeds."""
-    scale_free: bool = False
-    """Its reader is an RMS norm, which cancels a token's scale, or a gate whose own quantiser can take that over."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -70,6 +68,7 @@ class Builder:
             results = self.narrow_products(x, matrices, self._format)
         for (old, matrix), new in zip(parts.items(), results, strict=True):
             if (bias := matrix.bias()) is not None:
+                new.type, new.shape = old.type, old.shape  # With these, ONNX Runtime fuses the bias into a GELU.
                 new = self.op("Add", new, self.once(f"{matrix.name}.bias", partial(self.constant, bias)))
             new.type, new.shape = old.type, old.shape
             new.name, old.name = old.name, f"replaced_{next(self._numbers)}"
@@ -101,12 +100,6 @@ class Builder:
     def number(self, value: float | list[int], dtype: ir.DataType | None = None) -> ir.Value:
         return self.once(f"{value}:{dtype or self.dtype}", lambda: self.constant(value, dtype))
 
-    def token_peaks(self, x: ir.Value) -> ir.Value:
-        """Each token's largest magnitude, [..., 1]."""
-        last = self.number([-1], ir.DataType.INT64)
-        lowest = self.op("Neg", self.op("ReduceMin", x, last))
-        return self.op("Max", self.op("ReduceMax", x, last), lowest, self.number(TINY))
-
     def _wide_weight(self, matrix: Matrix) -> ir.Value:
         dtype, shape = self.dtype, ir.Shape(matrix.shape[::-1])
 
@@ -125,41 +118,31 @@ class Builder:
 
 
 class CpuBuilder(Builder):
-    """ONNX Runtime's integer product. Its fast x86 kernel takes unsigned activations and signed weights."""
-
-    def __init__(self, graph: ir.Graph, format: Format | None) -> None:
-        super().__init__(graph, format)
-        self._owed: dict[ir.Value | None, ir.Value] = {}
-        """The token scales that a product's output still lacks."""
+    """twoam's own operators. A matrix that does not fill their vectors and panels is padded with zeros."""
 
     def narrow_products(self, x: ir.Value, matrices: Sequence[Matrix], format: Format) -> list[ir.Value]:
-        zero, whole = self.number(_UINT8_ZERO, ir.DataType.UINT8), ir.DataType.INT64
-        scales = self.op("Div", self.token_peaks(x), self.number(format.largest))
-        # Seen as rows, the tokens are quantised in one pass over memory, where a Div before it would make two.
-        rows = self.op("Reshape", x, self.number([-1, matrices[0].shape[1]], whole))
-        row_scales = self.op("Reshape", scales, self.number([-1], whole))
-        zeros = self.op("Expand", zero, self.op("Shape", row_scales))
-        codes = self.op("Reshape", self.op("QuantizeLinear", rows, row_scales, zeros, axis=0), self.op("Shape", x))
-        # Applying a token's scale is one more pass over the outputs, on one core. It is put off where it can be.
-        gate = x.producer()
-        for factor in gate.inputs if gate is not None and gate.op_type == "Mul" else ():
-            if factor in self._owed:
-                scales = self.op("Mul", scales, self._owed[factor])
+        def integers(*values: int) -> ir.Value:
+            return self.number(list(values), ir.DataType.INT64)
+
+        if missing := -matrices[0].shape[1] % vnni.LANES:
+            x = self.op("Pad", x, integers(0, missing), None, integers(-1))
+        codes = self.node(vnni.QUANTIZE, x, domain=vnni.DOMAIN, outputs=2).outputs
         results = []
         for matrix in matrices:
-            weight, weight_scales = self.once(matrix.name, partial(self._weight, matrix, format))
-            put_off = matrix.scale_free and matrix.linear.bias is None
-            now = self.number(1.0) if put_off else scales
-            results.append(
-                self.op("MatMulIntegerToFloat", codes, weight, now, weight_scales, zero, domain="com.microsoft")
-            )
-            if put_off:
-                self._owed[results[-1]] = scales
+            weight = self.once(matrix.name, partial(self._weight, matrix, format))
+            y, outputs = self.op(vnni.PRODUCT, *codes, *weight, domain=vnni.DOMAIN), matrix.shape[0]
+            results.append(self.op("Slice", y, *map(integers, (0, outputs, -1))) if outputs % vnni.PANEL else y)
         return results
 
-    def _weight(self, matrix: Matrix, format: Format) -> tuple[ir.Value, ir.Value]:
-        codes, scales = format.encode(matrix.weight())
-        return self.constant(codes.to(torch.int8).T.contiguous(), format.onnx), self.constant(scales[:, 0])
+    def _weight(self, matrix: Matrix, format: Format) -> tuple[ir.Value, ...]:
+        (outputs, inputs), (codes, scales) = matrix.shape, format.encode(matrix.weight())
+        codes = F.pad(codes.to(torch.int8), (0, -inputs % vnni.LANES, 0, -outputs % vnni.PANEL))
+        panels = codes.unflatten(1, (-1, vnni.DEPTH)).unflatten(0, (-1, vnni.PANEL)).transpose(1, 2).contiguous()
+        return (
+            self.constant(panels, format.onnx),
+            self.constant(F.pad(scales[:, 0], (0, -outputs % vnni.PANEL))),
+            self.constant(-vnni.ZERO * codes.sum(dim=1, dtype=torch.int32), ir.DataType.INT32),
+        )
 
 
 class GpuBuilder(Builder):
@@ -171,7 +154,10 @@ class GpuBuilder(Builder):
         if format.weights_only:
             return [self.op("MatMul", x, weight)]
         # TensorRT takes only constant scales, so each token is brought to [−1, 1] first and scaled back afterwards.
-        peaks = self.token_peaks(x)
+        last = self.number([-1], ir.DataType.INT64)
+        lowest = self.op("Neg", self.op("ReduceMin", x, last))
+        # TINY is added because a Max with it could turn a token of NaN into one of plain numbers.
+        peaks = self.op("Add", self.op("Max", self.op("ReduceMax", x, last), lowest), self.number(TINY))
         x = self.op("Div", x, peaks)
         if format.block:
             overall = 1 / (format.largest * FP8_LARGEST)

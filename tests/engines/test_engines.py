@@ -1,6 +1,8 @@
 """Every engine against the PyTorch model, on each route: a whole pass, a revised command, and views seen early."""
 
 import shutil
+import subprocess
+import sys
 
 import msgspec
 import numpy as np
@@ -13,7 +15,7 @@ from twoam.images import encode_view
 from twoam_model.model import Inputs
 from twoam_model.sources import open_checkpoint
 from twoam_runtime import Policy
-from twoam_runtime.engines import gpu
+from twoam_runtime.engines import gpu, vnni
 
 SHORT = Command("lift")
 LONG = Command("pick up the bowl and put it on the plate", grasp=(412, 655), place=(100, 900), move=(500, 500))
@@ -70,6 +72,24 @@ def test_int8_on_the_cpu_and_seeing_early_changes_nothing(exported):
         early = policy.predict(observation(1), LONG, whole.noise)
         assert early.stage_ms["vision"] == 0 < whole.stage_ms["vision"]
         np.testing.assert_allclose(early.actions, whole.actions, atol=1e-6, rtol=0)
+
+
+def test_int8_gives_the_same_actions_on_a_cpu_without_vnni(exported, monkeypatch):
+    folder = exported(*TINY, "--engine", "onnxruntime", "--device", "cpu", "--precision", "int8")
+    with Policy.load(folder) as policy:
+        assert ("VNNI" in policy.description) == vnni.suits_this_cpu()
+        here = policy.predict(observation(1), LONG)
+    monkeypatch.setattr(vnni, "suits_this_cpu", lambda: False)
+    with Policy.load(folder) as policy:
+        assert "VNNI" not in policy.description
+        np.testing.assert_allclose(policy.predict(observation(1), LONG, here.noise).actions, here.actions, atol=1e-6)
+
+
+def test_onnxruntime_keeps_no_record_of_the_machine(tiny_bundle, tmp_path):
+    """Left alone, it stores an identifier there, and the events that it is about to send."""
+    program = f"from twoam_runtime import Policy; Policy.load({str(tiny_bundle)!r}).close()"
+    subprocess.run([sys.executable, "-c", program], env={"HOME": str(tmp_path)}, check=True)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(("precision", "tolerance_m"), [("fp32", 1e-6), ("bf16", 2e-4)])

@@ -87,6 +87,14 @@ def test_outliers_do_not_ruin_any_format(tmp_path, precision, device, limit):
     assert relative_error(model(x).numpy(), per_tensor_int8(model, x)) > 0.6
 
 
+@pytest.mark.parametrize(("inputs", "outputs"), [(100, 130), (96, 96), (104, 128)])
+def test_a_matrix_of_any_size_is_quantised_for_the_cpu(tmp_path, inputs, outputs):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(inputs, outputs)).requires_grad_(False), torch.randn(1, 50, inputs)
+    run, _ = quantised(model, "int8", "cpu", x, x, tmp_path / "graph.onnx")
+    assert 0.003 < relative_error(model(x).numpy(), run(x)) < 0.02
+
+
 def test_a_layer_that_no_smoothing_saves_stays_wide():
     """Its output is the small difference of two large inputs."""
     torch.manual_seed(0)

@@ -1,5 +1,6 @@
 """Engines run a bundle's graphs. The one that was asked for runs, or there is an error."""
 
+import os
 from collections.abc import Mapping
 from typing import Protocol, get_args
 
@@ -8,6 +9,9 @@ from twoam.config import suggest
 from twoam.errors import InputError
 from twoam.graphs import Pass
 from twoam.messages import Array
+
+# ONNX Runtime would otherwise give this machine an identifier and report its use to Microsoft.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 class Engine(Protocol):
@@ -42,6 +46,6 @@ def open_engine(bundle: Bundle, name: str = "auto", threads: int | None = None) 
 
             return TorchEngine(bundle, threads)
         case _:
-            from twoam_runtime.engines.ort import OrtEngine
+            from twoam_runtime.engines.ort import OrtCpuEngine, OrtCudaEngine
 
-            return OrtEngine(bundle, threads)
+            return OrtCudaEngine(bundle) if bundle.manifest.device == "cuda" else OrtCpuEngine(bundle, threads)

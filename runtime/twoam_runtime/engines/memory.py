@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, get_args
 
-from twoam.graphs import Buffer, DType, Graph, Pass, Program, Stage, numpy_dtype
+from twoam.graphs import Buffer, DType, Pass, Port, Program, Stage, numpy_dtype
 from twoam.messages import Array
 
+ONNX_TYPES = {"float32": 1, "uint8": 2, "int8": 3, "int32": 6, "bfloat16": 16}
 Step = tuple[Stage, Callable[[], object]]
 """One graph, bound to the windows of one pass."""
 
@@ -51,10 +52,10 @@ def row_bytes(buffer: Buffer) -> int:
     return numpy_dtype(buffer.dtype).itemsize * math.prod(buffer.shape[1:])
 
 
-def windows(program: Program, graph: Graph, work: Pass, addresses: Mapping[str, int]) -> dict[str, Window]:
-    """Where each of a graph's tensors lies in one pass."""
+def windows(program: Program, ports: Sequence[Port], work: Pass, addresses: Mapping[str, int]) -> dict[str, Window]:
+    """Where each port's tensor lies in one pass."""
     found = {}
-    for port in graph.inputs + graph.outputs:
+    for port in ports:
         buffer = program.buffers[port.buffer]
         rows = range(buffer.shape[0])[work.rows(port)]
         address = addresses[port.buffer] + rows.start * row_bytes(buffer)

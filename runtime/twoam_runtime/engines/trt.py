@@ -21,6 +21,7 @@ class TensorRtEngine:
         self._memory = CudaMemory(program)
         self.host = self._memory.host
         self._engines: dict[Graph, Any] = {}
+        self._configs: list[Any] = []
         self._steps: dict[Pass, list[Step]] = {}
         try:
             self._runtime = self._trt.Runtime(trt_build.logger())
@@ -41,7 +42,8 @@ class TensorRtEngine:
 
     def close(self) -> None:
         self._replays = {}
-        self._steps.clear()  # Contexts go before their engines, and both before the memory that they use.
+        self._steps.clear()  # Contexts go before their configs and engines, and all before the memory that they use.
+        self._configs.clear()
         self._engines.clear()
         self._memory.close()
 
@@ -57,9 +59,11 @@ class TensorRtEngine:
         require(context.set_optimization_profile_async(trt_build.profile_of(graph, work), stream), "set the profile")
         context.set_device_memory(self._scratch, self._scratch_bytes)
         inputs = {port.name for port in graph.inputs}
-        for name, window in windows(self._program, graph, work, self._memory.addresses).items():
+        for name, window in windows(self._program, graph.inputs + graph.outputs, work, self._memory.addresses).items():
             require(name not in inputs or context.set_input_shape(name, window.shape), f"shape {name}")
-            require(context.set_tensor_address(name, window.address), f"bind {name}")
+            # An empty past starts where the new rows do, and TensorRT wants each tensor at an address of its own.
+            address = window.address if window.shape[0] else self._memory.allocate(0)
+            require(context.set_tensor_address(name, address), f"bind {name}")
         return graph.stage, lambda: require(context.execute_async_v3(stream), "start a run")
 
     def _context(self, engine: Any) -> Any:
@@ -68,6 +72,7 @@ class TensorRtEngine:
             return engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         # TensorRT for RTX would start on slow fallback kernels, and the capture would keep those for good.
         config = engine.create_runtime_config()
+        self._configs.append(config)  # The bindings do not keep it alive for its context.
         config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
         return engine.create_execution_context(config)

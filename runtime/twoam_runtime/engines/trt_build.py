@@ -24,6 +24,7 @@ from twoam_runtime.engines.memory import windows
 BUILD_MEMORY_FACTOR = 3.5
 """Host memory that a build takes, for each byte of the graph's weights."""
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_EXPORT_WIDER = "Export the bundle again with --engine tensorrt --precision bf16"
 
 
 @functools.cache
@@ -121,10 +122,7 @@ def _build_graph(bundle: Bundle, graph: Graph, sm: int | None, path: Path) -> No
         reasons = "; ".join(
             parser.get_error(index).desc().partition("\n")[0] for index in range(min(3, parser.num_errors))
         )
-        raise TwoamError(
-            f"TensorRT {trt.__version__} cannot read {graph.name}: {reasons}. "
-            "Export the bundle again with --engine tensorrt --precision bf16"
-        )
+        raise TwoamError(f"TensorRT {trt.__version__} cannot read {graph.name}: {reasons}. {_EXPORT_WIDER}")
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)  # fp32 means fp32.
     for ranges in _profiles(bundle.manifest.program, graph):
@@ -143,7 +141,8 @@ def _build_graph(bundle: Bundle, graph: Graph, sm: int | None, path: Path) -> No
         for index, capability in enumerate(wanted):
             config.set_compute_capability(capability, index)
     if (plan := builder.build_serialized_network(network, config)) is None:
-        raise TwoamError(f"TensorRT {trt.__version__} could not build {graph.name}. Its reasons are above")
+        remedy = "" if bundle.manifest.precision in ("bf16", "fp32") else f". {_EXPORT_WIDER}"
+        raise TwoamError(f"TensorRT {trt.__version__} could not build {graph.name}. Its reasons are above{remedy}")
     with atomic(path) as draft, draft.open("wb") as file:
         file.write(plan)
         file.write(hashlib.sha256(plan).digest())
@@ -160,6 +159,7 @@ def _profiles(program: Program, graph: Graph) -> list[dict[str, tuple[tuple[int,
     nowhere = dict.fromkeys(program.buffers, 0)
     profiles = []
     for _, passes in sorted(groups.items()):
-        corners = [windows(program, graph, w, nowhere) for w in (passes[0], passes[0]._replace(stop=usual), passes[-1])]
+        extremes = passes[0], passes[0]._replace(stop=usual), passes[-1]
+        corners = [windows(program, graph.inputs, work, nowhere) for work in extremes]
         profiles.append({name: tuple(corner[name].shape for corner in corners) for name in varying})
     return profiles
