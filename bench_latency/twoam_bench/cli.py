@@ -9,11 +9,9 @@ from typing import get_args
 
 import msgspec
 
-from twoam.bundle import Bundle, EngineName
+from twoam.bundle import LARGE_MODEL_PARAMETERS, Bundle, EngineName
 from twoam.cli import command, positive, say
 from twoam.files import atomic
-
-_LARGE_MODEL_PARAMETERS = 500_000_000
 
 
 def _frame_size(text: str) -> tuple[int, int]:
@@ -54,7 +52,7 @@ def main(argv: Sequence[str] | None) -> int:
     if baselines and not (find_spec("torch") and find_spec("transformers")):
         baselines = []
         say('Stock transformers is not timed. To compare with it, run: pip install ".[export]"')
-    calls = args.calls or (10 if manifest.device == "cpu" and manifest.parameters > _LARGE_MODEL_PARAMETERS else 200)
+    calls = args.calls or (10 if manifest.device == "cpu" and manifest.parameters > LARGE_MODEL_PARAMETERS else 200)
     workload = Workload(manifest.spec.contract, args.frames, args.long)
     serve = [f"--engine={args.engine}", *([f"--threads={args.threads}"] if args.threads else [])]
     found = latency.measure(bundle, workload, calls, serve, baselines)

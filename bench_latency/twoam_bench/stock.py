@@ -68,7 +68,9 @@ class Stock:
             )
             expert = Expert(config.expert, config.taps, config.language.width)
         for tower in (backbone.visual, backbone.language_model):  # Their frequency tables are no weights.
-            tower.rotary_emb = type(tower.rotary_emb)(tower.config)
+            for name, child in tower.named_children():
+                if hasattr(child, "inv_freq"):
+                    setattr(tower, name, type(child)(tower.config))
         for module in (backbone, expert):
             module.load_state_dict(random_weights(module, torch.bfloat16), assign=True)
         self._backbone, self._expert = backbone.to(self._device).eval(), expert.to(self._device)

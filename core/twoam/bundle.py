@@ -25,6 +25,8 @@ GOLDEN, PARITY, CHECKPOINT = "golden.npz", "parity.json", "model.pt"
 ENGINES = "engines"
 """The folder where `twoam-build` keeps what it builds. The manifest does not cover it."""
 MAX_MANIFEST_BYTES = 1 << 20
+LARGE_MODEL_PARAMETERS = 500_000_000
+"""Above this a chunk takes a CPU seconds, so commands try fewer samples by default."""
 _SEAL_DEPTH = 3
 
 EngineName = Literal["tensorrt", "onnxruntime", "torch"]

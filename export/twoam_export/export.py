@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from twoam import bundle
-from twoam.bundle import Golden, Manifest, graph_files
+from twoam.bundle import LARGE_MODEL_PARAMETERS, Golden, Manifest, graph_files
 from twoam.cli import progress, say
 from twoam.errors import InputError, TwoamError
 from twoam.files import atomic
@@ -24,7 +24,6 @@ from twoam_model.layers import weights_as
 from twoam_model.stages import TORCH_DTYPES, StageModule, cut, to_array, to_tensor
 from twoam_runtime.feed import Feeder
 
-LARGE_MODEL_PARAMETERS = 500_000_000
 _GOLDEN_MARGIN = 3
 """Another device rounds differently, so it may be this many times as far from PyTorch as the gate's run was."""
 _GOLDEN_FLOOR = {"float32": 2e-3, "bfloat16": 0.05}

@@ -5,7 +5,9 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from typing import get_args
 
+from twoam.bundle import EngineName
 from twoam.cli import command, positive, say
 from twoam_runtime import Policy, protocols
 
@@ -16,7 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--bundle", required=True, metavar="DIR", help="a folder from twoam-export, or a Hugging Face repository")
     add("--bind", metavar="ADDRESS", help="default: tcp://127.0.0.1:5555, or ws://127.0.0.1:8000 for a websocket")
     add("--protocol", choices=protocols.DEFAULT_ADDRESS, default="twoam", type=str.lower, help="default: twoam")
-    add("--engine", choices=["auto", "tensorrt", "onnxruntime", "torch"], default="auto", help="default: auto")
+    add("--engine", choices=["auto", *get_args(EngineName)], default="auto", help="default: auto")
     add("--threads", type=positive, metavar="N", help="CPU threads for the engine (default: every core)")
     add("--keys", metavar="DIR", help="a folder from twoam-keys, required to bind beyond loopback")
     return parser

@@ -1,18 +1,19 @@
 """GPU buffers, one stream and CUDA graphs, through the driver API, so that no CUDA runtime or torch is needed."""
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
 from twoam.errors import TwoamError
-from twoam.graphs import HOST_INPUTS, HOST_OUTPUT, Program, Stage, numpy_dtype
+from twoam.graphs import HOST_INPUTS, HOST_OUTPUT, Program, numpy_dtype
 from twoam.messages import Array
-from twoam_runtime.engines.memory import Step, row_bytes
+from twoam_runtime.engines.memory import MARKS, Step, between_marks, row_bytes, stage_times
 
 ALIGNMENT = 256
 """TensorRT requires it of every tensor's address."""
@@ -20,7 +21,10 @@ ALIGNMENT = 256
 
 def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     """Call the driver, and raise if it fails."""
-    status, *results = function(*arguments)
+    try:
+        status, *results = function(*arguments)
+    except RuntimeError as error:  # cuda-bindings 13 asks for functions that came with CUDA 12.8's driver.
+        raise TwoamError(f'{error}. Update the NVIDIA driver, or run: pip install "cuda-bindings==12.*"') from None
     if status != driver.CUresult.CUDA_SUCCESS:
         raise TwoamError(f"CUDA failed in {function.__name__}: {status.name}")
     return results[0] if results else None
@@ -48,9 +52,7 @@ class CudaMemory:
             driver.cuStreamDestroy, driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING
         )
         self.stream = int(self._stream)
-        self._events = [
-            self._own(driver.cuEventDestroy, driver.cuEventCreate, 0) for _ in range(len(get_args(Stage)) + 1)
-        ]
+        self._events = [self._own(driver.cuEventDestroy, driver.cuEventCreate, 0) for _ in range(MARKS)]
         self._device = self.allocate(total)
         call(driver.cuMemsetD8Async, self._device, 0, total, self._stream)  # DeepStack's command rows stay zero.
         self.addresses: Mapping[str, int] = {name: self._device + offset for name, offset in offsets.items()}
@@ -99,19 +101,13 @@ class CudaMemory:
     def _enqueue(self, steps: Sequence[Step], event_flags: Any) -> None:
         # A pass that resumes after the views overwrites their pixels and embeddings, and reads neither.
         call(driver.cuMemcpyHtoDAsync, self._device, self._pinned, self._input_bytes, self._stream)
-        call(driver.cuEventRecordWithFlags, self._events[0], self._stream, event_flags)
-        for stage, event in zip(get_args(Stage), self._events[1:], strict=True):
-            for owner, step in steps:
-                if owner == stage:
-                    step()
-            call(driver.cuEventRecordWithFlags, event, self._stream, event_flags)
+        between_marks(steps, lambda n: call(driver.cuEventRecordWithFlags, self._events[n], self._stream, event_flags))
         start = self._input_bytes
         call(driver.cuMemcpyDtoHAsync, self._pinned + start, self._device + start, self._output_bytes, self._stream)
 
     def _wait(self) -> dict[str, float]:
         call(driver.cuStreamSynchronize, self._stream)
-        spans = zip(get_args(Stage), itertools.pairwise(self._events), strict=True)
-        return {stage: call(driver.cuEventElapsedTime, *events) for stage, events in spans}
+        return stage_times(self._events, functools.partial(call, driver.cuEventElapsedTime))
 
     def _own(self, release: Callable[[Any], Any], create: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
         resource = call(create, *arguments)

@@ -3,12 +3,14 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol, get_args
+from typing import NamedTuple, Protocol, TypeVar, get_args
 
 from twoam.graphs import Buffer, DType, Pass, Port, Program, Stage, numpy_dtype
 from twoam.messages import Array
 
 ONNX_TYPES = {"float32": 1, "uint8": 2, "int8": 3, "int32": 6, "bfloat16": 16}
+MARKS = len(get_args(Stage)) + 1
+Event = TypeVar("Event")
 Step = tuple[Stage, Callable[[], object]]
 """One graph, bound to the windows of one pass."""
 
@@ -46,6 +48,20 @@ class HostMemory:
 
     def close(self) -> None:
         """The arrays go with their last reference."""
+
+
+def between_marks(steps: Sequence[Step], mark: Callable[[int], object]) -> None:
+    """Start the steps on a GPU, with one of `MARKS` numbered events before and after each stage."""
+    mark(0)
+    for number, stage in enumerate(get_args(Stage), start=1):
+        for owner, step in steps:
+            if owner == stage:
+                step()
+        mark(number)
+
+
+def stage_times(events: Sequence[Event], elapsed_ms: Callable[[Event, Event], float]) -> dict[str, float]:
+    return dict(zip(get_args(Stage), map(elapsed_ms, events, events[1:]), strict=True))
 
 
 def row_bytes(buffer: Buffer) -> int:

@@ -1,20 +1,18 @@
 """PyTorch. On a GPU each block is compiled and every pass is one CUDA graph. On the CPU it runs as written."""
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping
-from typing import get_args
 
 import torch
 from torch import Tensor
 
 from twoam.bundle import CHECKPOINT, Bundle
 from twoam.errors import TwoamError
-from twoam.graphs import HOST_INPUTS, HOST_OUTPUT, Pass, Stage
+from twoam.graphs import HOST_INPUTS, HOST_OUTPUT, Pass
 from twoam.messages import Array
 from twoam_model.checkpoint import Checkpoint
 from twoam_model.stages import StageModule, cut, to_array, to_tensor
-from twoam_runtime.engines.memory import HostMemory, Step
+from twoam_runtime.engines.memory import MARKS, HostMemory, Step, between_marks, stage_times
 
 _RUNS_BEFORE_CAPTURE = 3
 
@@ -76,24 +74,18 @@ class TorchEngine:
         torch.cuda.synchronize()
 
         # Only an external event is really recorded when the graph is replayed.
-        events = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(len(get_args(Stage)) + 1)]
+        events = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(MARKS)]
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=pool):
             for name in self._pinned.keys() - {HOST_OUTPUT}:
                 self._buffers[name].copy_(self._pinned[name], non_blocking=True)
-            events[0].record()
-            for stage, event in zip(get_args(Stage), events[1:], strict=True):
-                for owner, step in steps:
-                    if owner == stage:
-                        step()
-                event.record()
+            between_marks(steps, lambda number: events[number].record())
             actions: Tensor = self._pinned[HOST_OUTPUT]
             actions.copy_(self._buffers[HOST_OUTPUT], non_blocking=True)
 
         def replay() -> dict[str, float]:
             graph.replay()
             torch.cuda.current_stream().synchronize()
-            spans = zip(get_args(Stage), itertools.pairwise(events), strict=True)
-            return {stage: start.elapsed_time(end) for stage, (start, end) in spans}
+            return stage_times(events, torch.cuda.Event.elapsed_time)
 
         return replay

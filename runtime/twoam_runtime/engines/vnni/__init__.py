@@ -1,7 +1,7 @@
 """twoam's own int8 matrix product for x86 CPUs with AVX-512 VNNI, as two operators of ONNX Runtime.
 
 ONNX Runtime's product reaches three quarters of what such a core can do, and less with few tokens: it waits for each
-block of weights to arrive from memory, and stores and reloads its sums along the way. This one runs at the core's limit.
+block of weights to arrive from memory, and stores and reloads its sums along the way. This one does neither.
 
 A bundle holds no machine code. It defines both operators as ONNX functions, which any other CPU runs, to the same bit.
 """
