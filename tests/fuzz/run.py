@@ -12,12 +12,13 @@ import resource
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgpack
 
 HERE = Path(__file__).resolve().parent
-NAMES = ["wire", "peers", "manifest", "reply"]
+NAMES = ["wire", "framing", "peers", "manifest", "reply"]
 MEMORY_MB = 512
 ODD_VALUES = [None, True, 0, -1, 1001, 2**31, 2**64 - 1, 1e39, math.nan, math.inf, "", " ", "../x", "|O", "<f2", "\0\n"]
 ODD_VALUES += ["\ud800", "x" * 3000, [], {}, [[]], [0, 0], [2**31] * 3, [[1], [1, 2]], {"": None}, b"", b"\xff" * 8]
@@ -73,10 +74,25 @@ def fuzz(name, seconds, corpus):
     atheris.Fuzz()
 
 
+def run_child(name, seconds, corpus):
+    command = [sys.executable, __file__, "--child", f"--seconds={seconds}", f"--corpus={corpus}", "--only", name]
+    log, environment = corpus / f"{name}.log", os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    with log.open("w") as file:
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=file, stderr=file, env=environment).pid, 0)
+    executions = log.read_text(errors="replace").partition("number_of_executed_units:")[2].split() or ["?"]
+    print(
+        f"{name}: {f'FAILED, see {log}' if status else 'passed'}; {executions[0]} executions, "
+        f"{usage.ru_utime + usage.ru_stime:.0f} CPU seconds, peak {usage.ru_maxrss >> 10} MB",
+        flush=True,
+    )
+    return not status
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--seconds", type=int, default=600, help="for each target; they run side by side")
+    parser.add_argument("--seconds", type=int, default=600, help="for each target")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many run side by side")
     parser.add_argument("--corpus", type=Path, default=HERE.parents[1] / "build" / "fuzz", help="kept between runs")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -85,24 +101,9 @@ def main():
     os.nice(19)
     (HERE / "found").mkdir(exist_ok=True)
     args.corpus.mkdir(parents=True, exist_ok=True)
-    children = {}
-    for name in args.only:
-        command = [sys.executable, __file__, "--child", f"--seconds={args.seconds}", f"--corpus={args.corpus}"]
-        with (args.corpus / f"{name}.log").open("w") as log:
-            environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-            children[name] = subprocess.Popen([*command, "--only", name], stdout=log, stderr=log, env=environment)
-    print(f"Fuzzing {', '.join(children)} for {args.seconds} s under {MEMORY_MB} MB each", flush=True)
-    failed = False
-    for name, child in children.items():
-        _, status, usage = os.wait4(child.pid, 0)
-        log = args.corpus / f"{name}.log"
-        executions = log.read_text(errors="replace").partition("number_of_executed_units:")[2].split() or ["?"]
-        print(
-            f"{name}: {f'FAILED, see {log}' if status else 'passed'}; {executions[0]} executions, "
-            f"{usage.ru_utime + usage.ru_stime:.0f} CPU seconds, peak {usage.ru_maxrss >> 10} MB"
-        )
-        failed |= bool(status)
-    return int(failed)
+    print(f"Fuzzing {', '.join(args.only)} for {args.seconds} s under {MEMORY_MB} MB each", flush=True)
+    with ThreadPoolExecutor(args.jobs) as pool:
+        return int(not all(list(pool.map(lambda name: run_child(name, args.seconds, args.corpus), args.only))))
 
 
 if __name__ == "__main__":

@@ -3,75 +3,18 @@
 import socket
 import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
+import psutil
 import pytest
 import zmq
 
+from support.link import ask, frame, zeromq_socket
 from support.serving import PATIENCE_S, eventually, running
 from twoam import Chunk, Command, TwoamError
 from twoam.errors import InputError
-from twoam.wire import Client, RemoteError, Server, Unreachable, VersionError, WireError, doorman, frames
-
-
-class Echo:
-    """Stops at the subtask `wait` until `go` is set."""
-
-    def __init__(self):
-        self.heard, self.go = [], threading.Event()
-
-    def __call__(self, command):
-        self.heard.append(command.subtask)
-        if command.subtask == "wait":
-            assert self.go.wait(PATIENCE_S)
-        return command
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def echo():
-    return Echo()
-
-
-@pytest.fixture
-def address(stack, echo):
-    address = stack.enter_context(running(Server("tcp://127.0.0.1:0", Command), echo))
-    stack.callback(echo.go.set)
-    return address
-
-
-@pytest.fixture
-def connect(stack, address):
-    def connect(**options):
-        client = stack.enter_context(Client(address, Command, **options))
-        assert ask(client, "hello") == "hello"
-        return client
-
-    return connect
-
-
-@pytest.fixture
-def dealer(stack, address):
-    raw = stack.enter_context(zmq.Context.instance().socket(zmq.DEALER))
-    raw.linger, raw.rcvtimeo, raw.sndtimeo, raw.reconnect_ivl = 0, 1000 * PATIENCE_S, 1000 * PATIENCE_S, -1
-    raw.connect(address)
-    return raw
-
-
-def ask(client, text):
-    return client.call(Command(text), PATIENCE_S).subtask
-
-
-def frame(text, timeout_s=PATIENCE_S):
-    data = frames.Writer().write(Command(text), 1)
-    frames.set_timeout(data, timeout_s)
-    return data
+from twoam.wire import Client, RemoteError, Server, Unreachable, VersionError, WireError
 
 
 @contextmanager
@@ -82,23 +25,6 @@ def held_up(client, echo):
     yield
     time.sleep(0.5)
     echo.go.set()
-
-
-def plain_socket(address):
-    """A connection that has made ZeroMQ's greeting as a DEALER."""
-    stream = socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2])), PATIENCE_S)
-    ready = b"\5READY\x0bSocket-Type\0\0\0\6DEALER"
-    stream.sendall(b"\xff" + bytes(8) + b"\x7f\3\0" + b"NULL".ljust(52, b"\0") + bytes([4, len(ready)]) + ready)
-    answer = b""
-    while b"ROUTER" not in answer:  # ZeroMQ hangs up on a message that comes before its own greeting has gone.
-        answer += stream.recv(256) or pytest.fail("the server hung up")
-    return stream
-
-
-def wait_for_hang_up(stream):
-    with suppress(ConnectionError):
-        while stream.recv(1 << 16):
-            pass
 
 
 def test_submit_and_poll_do_not_wait_for_a_busy_server(connect, echo):
@@ -218,73 +144,6 @@ def test_the_robot_goes_first_and_a_flood_counts_as_one_request(connect, dealer,
     assert after[0] == "robot" and sorted(after[1:]) == ["flood", "other", "other", "other"]
 
 
-def test_a_client_that_sends_half_a_message_or_never_reads_delays_nobody(stack, connect, address):
-    stack.enter_context(plain_socket(address)).sendall(b"\2" + (1 << 20).to_bytes(8, "big") + b"half")
-    deaf, request = stack.enter_context(plain_socket(address)), frame("x" * 2000)
-    client = connect()
-    for _ in range(50):
-        deaf.sendall(b"\2" + len(request).to_bytes(8, "big") + request)
-        assert ask(client, "still here") == "still here"
-
-
-def test_a_flood_is_hung_up_on(connect, address):
-    with plain_socket(address) as stream:
-        stream.sendall(b"\0\4junk" * 20 * doorman.MAX_WASTED_PER_S)
-        wait_for_hang_up(stream)
-    connect()
-
-
-def test_an_oversized_frame_is_refused_from_its_length_alone(connect, address):
-    with plain_socket(address) as stream:
-        stream.sendall(b"\2" + (frames.MAX_FRAME_BYTES + 1).to_bytes(8, "big"))
-        wait_for_hang_up(stream)
-    connect()
-
-
-def test_a_message_of_endless_frames_is_cut_off_at_the_limit(connect, address):
-    with plain_socket(address) as stream:
-        with suppress(ConnectionError):
-            for _ in range((doorman.MAX_UNREAD_BYTES >> 20) + 2):
-                stream.sendall(b"\3" + (1 << 20).to_bytes(8, "big") + bytes(1 << 20))
-        wait_for_hang_up(stream)
-    connect()
-
-
-def test_a_message_of_many_frames_is_not_run(connect, address, echo):
-    with plain_socket(address) as stream:
-        request = frame("smuggled")
-        stream.sendall(b"\1\0" * 1000 + b"\2" + len(request).to_bytes(8, "big") + request)
-        wait_for_hang_up(stream)
-    connect()
-    assert echo.heard == ["hello"]
-
-
-def test_large_messages_one_after_another_are_within_the_limits(stack):
-    address = stack.enter_context(running(Server("tcp://127.0.0.1:0", Chunk), lambda _: Command("ok")))
-    client, chunk = stack.enter_context(Client(address, Command)), Chunk(np.ones(31 << 20, np.uint8), 0)
-    for _ in range(4):
-        assert client.call(chunk, PATIENCE_S) == Command("ok") and not client.dropped()
-
-
-def test_idle_connections_make_way_for_new_ones_and_a_working_client_stays(stack, connect, address):
-    robot = connect()
-    idle = [stack.enter_context(plain_socket(address)) for _ in range(doorman.MAX_CLIENTS)]
-    wait_for_hang_up(idle[0])
-    connect()
-    assert not robot.dropped() and ask(robot, "still here") == "still here"
-
-
-def test_a_web_page_cannot_post_a_request(connect, address, echo):
-    """ZeroMQ's first protocol would read `P` as the length of a name, and the body as a message."""
-    request = frame("from a page")
-    head = b"POST / HTTP/1.1\r\nHost: localhost\r\n\r\n".ljust(ord("P") + 1)
-    with socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2])), PATIENCE_S) as stream:
-        stream.sendall(head + b"\xff" + (len(request) + 1).to_bytes(8, "big") + b"\0" + request)
-        wait_for_hang_up(stream)
-    connect()
-    assert echo.heard == ["hello"]
-
-
 def test_a_client_finds_its_server_after_a_stranger_held_the_port(echo):
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         address = f"tcp://127.0.0.1:{stranger.getsockname()[1]}"
@@ -297,9 +156,42 @@ def test_a_client_finds_its_server_after_a_stranger_held_the_port(echo):
         assert ask(client, "found") == "found"
 
 
-def test_a_port_in_use_is_named(address):
+def test_a_file_in_the_way_of_an_ipc_address_is_kept(tmp_path):
+    (tmp_path / "notes").write_text("mine")
     with pytest.raises(InputError, match="already in use"):
-        Server(address, Command)
+        Server(f"ipc://{tmp_path}/notes", Command)
+    assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_a_req_socket_with_heartbeats_and_request_numbers_is_served(stack, address, keys, echo):
+    options = {zmq.HEARTBEAT_IVL: 50, zmq.HEARTBEAT_TIMEOUT: 1000, zmq.REQ_CORRELATE: 1, zmq.ROUTING_ID: b"x" * 255}
+    client = stack.enter_context(zeromq_socket(zmq.REQ, address, keys, options))
+    client.send(frame("wait"))
+    time.sleep(1.2)
+    echo.go.set()
+    assert b"wait" in client.recv()
+
+
+def test_closing_leaves_no_thread_and_no_descriptor(keys, echo):
+    def in_use():
+        return set(threading.enumerate()), psutil.Process().num_fds()
+
+    def serve_once():
+        with running(Server("tcp://127.0.0.1:0", Command, keys=keys), echo) as address:
+            client = Client(address, Command, keys=keys)
+            ask(client, "hello")
+        client.close()
+
+    serve_once()
+    threads, descriptors = in_use()
+    for _ in range(3):
+        serve_once()
+    eventually(lambda: in_use()[0] <= threads and in_use()[1] <= descriptors)
+
+
+def test_a_port_in_use_is_named(address, keys):
+    with pytest.raises(InputError, match="already in use"):
+        Server(address, Command, keys=keys)
 
 
 @pytest.mark.parametrize("text", ["5555", "127.0.0.1:5555", "tcp://127.0.0.1", "tcp://127.0.0.1:99999", "ws://[::1]:1"])

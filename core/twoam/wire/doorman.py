@@ -9,38 +9,32 @@ import socket
 import struct
 import sys
 import threading
-import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from twoam.wire.connection import Connection, make_room
 from twoam.wire.frames import MAX_FRAME_BYTES
+from twoam.wire.listener import MAX_CLIENTS
 from twoam.wire.monitor import watch
 
-MAX_CLIENTS = 64
-MAX_WASTED_PER_S = 100
-"""Messages of one connection that were malformed, or replaced by its next before their turn."""
 MAX_UNREAD_BYTES = MAX_FRAME_BYTES + (1 << 20)
 PATROL_MS = 20
 
 _BYTES_RECEIVED = struct.Struct("128xQ")  # In Linux's struct tcp_info.
 
 
-@dataclass
-class _Connection:
-    socket: socket.socket
-    """A duplicate, so that it cannot come to mean another file when ZeroMQ closes its own."""
-    read_bytes: int = 0
+class _Connection(Connection):
+    """Its socket is a duplicate, so that it cannot come to mean another file when ZeroMQ closes its own."""
+
+    read_bytes = 0
     """What had arrived when the program last took a message."""
-    heard_s: float = 0.0
-    """When that was. 0 until the first message, which a peer without a key never gets to."""
 
     def received_bytes(self) -> int:
-        if sys.platform != "linux" or self.socket.family == socket.AF_UNIX:
+        if sys.platform != "linux" or self.stream.family == socket.AF_UNIX:
             return 0
-        info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size)
+        info = self.stream.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size)
         return _BYTES_RECEIVED.unpack(info.ljust(_BYTES_RECEIVED.size, b"\0"))[0]
 
 
@@ -54,19 +48,11 @@ class Doorman:
         # The serving thread writes these and the patrol takes from them, each in single steps that need no lock.
         self._heard: dict[int, float] = {}
         self._unwanted: set[int] = set()
-        self._wasted: dict[int, tuple[float, int]] = {}
         self._thread = threading.Thread(target=self._patrol, name="doorman", daemon=True)
         self._thread.start()
 
     def heard(self, connection: int, now_s: float) -> None:
         self._heard[connection] = now_s
-
-    def wasted(self, connection: int) -> None:
-        now_s = time.monotonic()
-        since_s, count = self._wasted.get(connection, (now_s, 0))
-        self._wasted[connection] = (since_s, count + 1) if now_s - since_s < 1 else (now_s, 1)
-        if self._wasted.get(connection, (0, 0))[1] > MAX_WASTED_PER_S:
-            self.dismiss(connection)
 
     def dismiss(self, connection: int) -> None:
         self._unwanted.add(connection)
@@ -103,30 +89,21 @@ class Doorman:
         return True
 
     def _inspect(self, unwanted: set[int]) -> None:
-        for number, connection in list(self._connections.items()):
+        for number, connection in self._connections.items():
             received = connection.received_bytes()
             if heard_s := self._heard.pop(number, 0):
                 connection.read_bytes, connection.heard_s = received, heard_s
             if number in unwanted or received - connection.read_bytes > MAX_UNREAD_BYTES:
-                self._hang_up(number)
-        # Refusing newcomers instead would let idle connections lock a restarted robot out.
-        while len(self._connections) > MAX_CLIENTS:
-            earlier = list(self._connections)[:-1]
-            self._hang_up(min(earlier, key=lambda number: self._connections[number].heard_s))
-
-    def _hang_up(self, number: int) -> None:
-        with suppress(OSError):  # The peer may have left first.
-            connection = self._connections[number].socket
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            connection.shutdown(socket.SHUT_RDWR)
-        self._forget(number)
+                connection.hang_up()
+        make_room(self._connections.values())
+        for number in [number for number, connection in self._connections.items() if not connection.open]:
+            self._forget(number)
 
     def _forget(self, number: int) -> None:
         self._heard.pop(number, None)
-        self._wasted.pop(number, None)
         self._unwanted.discard(number)
         if connection := self._connections.pop(number, None):
-            connection.socket.close()
+            connection.stream.close()
 
 
 def _duplicate(descriptor: int, endpoint: str) -> socket.socket | None:

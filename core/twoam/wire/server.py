@@ -11,7 +11,9 @@ from twoam.messages import Message
 from twoam.wire import frames
 from twoam.wire import keys as key_files
 from twoam.wire.address import Address
-from twoam.wire.listener import Listener, Request
+from twoam.wire.curve import CurveListener
+from twoam.wire.listener import Request
+from twoam.wire.plain import PlainListener
 
 MAX_ERROR_CHARS = 2000
 
@@ -22,7 +24,8 @@ class Server:
     def __init__(self, address: str, request: Any, *, keys: str | Path | None = None) -> None:
         parsed = Address.parse(address, "tcp", "ipc")
         self._reader, self._writer = frames.Reader(request), frames.Writer()
-        self._listener = Listener(parsed, curve=key_files.require(parsed, keys), is_urgent=frames.is_urgent)
+        folder = key_files.require(parsed, keys)
+        self._listener = CurveListener(parsed, folder) if folder else PlainListener(parsed)
         self.address = str(self._listener.address)
         """With the real port, where 0 was asked for."""
 

@@ -11,7 +11,7 @@ from twoam.errors import InputError
 from twoam.messages import Array
 from twoam.wire import keys as key_files
 from twoam.wire.address import Address
-from twoam.wire.listener import Listener
+from twoam.wire.plain import PlainListener
 from twoam.wire.server import explain
 from twoam_runtime.policy import Policy
 from twoam_runtime.protocols import libero, packing
@@ -28,7 +28,7 @@ class Gr00tServer:
         parsed = Address.parse(address, "tcp")
         folder = key_files.require(parsed, keys)
         self._token = key_files.token(folder) if folder else None
-        self._listener = Listener(parsed)
+        self._listener = PlainListener(parsed)
         self.address, self.stop, self.close = str(self._listener.address), self._listener.stop, self._listener.close
 
     def serve(self, policy: Policy, ready: Callable[[], None] = lambda: None) -> None:

@@ -20,9 +20,8 @@ from websockets.http11 import Request, Response
 
 from twoam.wire import keys as key_files
 from twoam.wire.address import Address
-from twoam.wire.doorman import MAX_CLIENTS
 from twoam.wire.frames import MAX_MESSAGE_BYTES
-from twoam.wire.listener import STOP_CHECK_MS
+from twoam.wire.listener import MAX_CLIENTS, STOP_CHECK_S
 from twoam_runtime.policy import Policy
 
 MAX_FRAGMENTS = 1024
@@ -103,7 +102,7 @@ class WebsocketServer:
             ready()
             try:
                 while not self._stopped.is_set():
-                    await asyncio.sleep(STOP_CHECK_MS / 1000)
+                    await asyncio.sleep(STOP_CHECK_S)
             finally:
                 for client in self._clients:
                     client.transport.abort()  # A polite close would wait on those that do not read.
