@@ -8,6 +8,7 @@ from twoam_runtime.engines.vnni import DOMAIN, LARGEST, LEAST_SCALE, PANEL, PROD
 
 # ReduceMax passes over a NaN, which integers would then hide for good, so a sum brings it into the scale.
 # Seen as rows, the tokens are quantised in one pass over memory, where a Div before it would make two.
+# ONNX Runtime 1.23, the last for Python 3.10, has only its own QuantizeLinear at this opset.
 _QUANTIZE = f"""
 {QUANTIZE} (x) => (codes, scales) {{
     last = Constant <value_ints = [-1]> ()
@@ -27,7 +28,7 @@ _QUANTIZE = f"""
     row_scales = Reshape (scales, last)
     count = Shape (row_scales)
     zeros = ConstantOfShape <value = uint8[1] {{{ZERO}}}> (count)
-    row_codes = QuantizeLinear <axis = 0> (rows, row_scales, zeros)
+    row_codes = com.microsoft.QuantizeLinear <axis = 0> (rows, row_scales, zeros)
     shape = Shape (x)
     codes = Reshape (row_codes, shape)
 }}"""

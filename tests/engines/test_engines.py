@@ -1,8 +1,10 @@
 """Every engine against the PyTorch model, on each route: a whole pass, a revised command, and views seen early."""
 
+import copy
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import numpy as np
@@ -14,6 +16,7 @@ from twoam.codec import Codec
 from twoam.images import encode_view
 from twoam_model.model import Inputs
 from twoam_model.sources import open_checkpoint
+from twoam_model.stages import cut
 from twoam_runtime import Policy
 from twoam_runtime.engines import gpu, vnni
 
@@ -35,6 +38,12 @@ def pytorch_actions(seen, command, noise):
     inputs = Inputs(torch.tensor(pixels)[None], torch.tensor([ids]), torch.tensor([len(ids)]), state)
     normalised = checkpoint.model().requires_grad_(False).predict(inputs, torch.tensor(noise)[None])
     return codec.decode_actions(normalised[0].numpy(), seen.state)
+
+
+def relabelled_for_cuda(folder, scratch):
+    folder = shutil.copytree(folder, scratch / "copy")
+    bundle.write_manifest(folder, msgspec.structs.replace(bundle.Bundle.open(folder).manifest, device="cuda"))
+    return folder
 
 
 def check_routes(policy, tolerance_m):
@@ -112,6 +121,33 @@ def test_tensorrt_takes_one_launch_and_one_copy_each_way(tiny_bundle, monkeypatc
     assert not driver.live
 
 
+def test_onnxruntime_on_cuda_captures_each_graph_once_whichever_thread_asks(tiny_bundle, tmp_path, monkeypatch):
+    from support import fake_gpu
+
+    driver = fake_gpu.install(monkeypatch)
+    captured = fake_gpu.install_onnxruntime(monkeypatch, driver)
+    with Policy.load(relabelled_for_cuda(tiny_bundle, tmp_path)) as policy, ThreadPoolExecutor() as another_thread:
+        at_start = copy.deepcopy(captured)
+        another_thread.submit(check_routes, policy, 1e-6).result()
+    assert captured == at_start and {len(uses) for uses in captured.values()} == {1} and not driver.live
+    policy.close()
+
+
+def test_every_block_compiles_whole_for_every_pass():
+    """As the torch engine has them compiled on a GPU. Only the tracing is the same here."""
+    checkpoint = open_checkpoint("random:tiny")
+    model, graphs = checkpoint.model().requires_grad_(False), []
+    program, stages = cut(model, checkpoint.spec, "float32")
+    buffers = {name: torch.from_numpy(array) for name, array in program.allocate().items()}
+    for block in (*model.vision.blocks, *model.language.layers, *model.expert.blocks):
+        block.compile(fullgraph=True, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
+    with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=8 * len(program.passes())):
+        for work in program.passes():
+            for stage in (stage for stage in stages if work.runs(stage.graph)):
+                stage(*work.windows(stage.graph.inputs, buffers).values())
+    assert len(graphs) >= len(program.passes())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("engine", "precision"),
@@ -175,7 +211,5 @@ def test_a_gpu_never_silently_becomes_the_cpu(tiny_bundle, tmp_path, monkeypatch
         Policy.load(tiny_bundle, engine="tensorrt")
     with pytest.raises(TwoamError, match="--engine torch"):
         Policy.load(tiny_bundle, engine="torch")
-    copy = shutil.copytree(tiny_bundle, tmp_path / "copy")
-    bundle.write_manifest(copy, msgspec.structs.replace(bundle.Bundle.open(copy).manifest, device="cuda"))
     with pytest.raises(TwoamError, match="has no CUDA"):
-        Policy.load(copy)
+        Policy.load(relabelled_for_cuda(tiny_bundle, tmp_path))

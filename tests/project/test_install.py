@@ -16,6 +16,14 @@ ROOT = Path(__file__).parents[2]
 UV = [sys.executable, "-m", "uv", "--quiet", "--system-certs"]
 CLEAN = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
 PINS = ["--constraint", ROOT / "constraints.txt"]
+LOAD_WITH_AND_WITHOUT_VNNI = """
+import sys
+from twoam_runtime import Policy
+from twoam_runtime.engines import vnni
+Policy.load(sys.argv[1]).close()
+vnni.suits_this_cpu = lambda: False
+Policy.load(sys.argv[1]).close()
+"""
 
 
 def run(*command, cwd, status=0, **options):
@@ -78,12 +86,15 @@ def serves_without_torch(bin_folder, bundle, folder):
 
 
 @pytest.mark.parametrize("version", ["3.10", "3.12", "3.13"])
-def test_the_wheel_serves_on_every_python(wheel, bundle, tmp_path, version):
+def test_the_wheel_serves_on_every_python(wheel, bundle, exported, tmp_path, version):
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
     python = next(pyenv.glob(f"versions/{version}.*/bin/python"), None) or shutil.which(f"python{version}")
     if python is None:
         pytest.skip(f"Python {version} is not installed")
-    serves_without_torch(environment(tmp_path, python, f"twoam[cpu] @ {wheel.as_uri()}"), bundle, tmp_path)
+    bin_folder = environment(tmp_path, python, f"twoam[cpu] @ {wheel.as_uri()}")
+    serves_without_torch(bin_folder, bundle, tmp_path)
+    int8 = exported("--ckpt", "random:tiny", "--samples", 1, "--device", "cpu", "--precision", "int8")
+    run(bin_folder / "python", "-c", LOAD_WITH_AND_WITHOUT_VNNI, int8, cwd=tmp_path)
 
 
 def test_a_git_url_installs(bundle, tmp_path):

@@ -1,13 +1,16 @@
-"""The CUDA driver and TensorRT's runtime, played on the CPU, holding twoam to the rules in their documentation.
+"""CUDA, TensorRT and ONNX Runtime's CUDA provider, played on the CPU, holding twoam to their documented rules.
 
 "Device" memory starts as garbage, work waits on its stream until a synchronise, and a capture records without running.
 It checks twoam's side of the calls, and nothing of a real GPU.
 """
 
 import ctypes
+import threading
+from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
+import onnxruntime
 from cuda.bindings import driver as real
 
 from twoam.bundle import graph_files
@@ -112,7 +115,7 @@ class Context:
 
     def set_tensor_address(self, name, address):
         self.addresses[name] = address
-        return address % 256 == 0 and not self.warm
+        return address % 256 == 0 and not self.warm and len(set(self.addresses.values())) == len(self.addresses)
 
     def execute_async_v3(self, _):
         assert self.scratch and (self.warm or self.driver.captured is None)
@@ -130,6 +133,41 @@ class Context:
         size = int(np.prod(shape)) * dtype.itemsize
         assert self.driver.inside_an_allocation(address, size)
         return np.ndarray(shape, dtype, (ctypes.c_uint8 * size).from_address(address))
+
+
+def install_onnxruntime(monkeypatch, driver):
+    """ONNX Runtime's CPU provider as its CUDA one. Returns the threads and input shapes that each graph ran on."""
+    real_session, captured = onnxruntime.InferenceSession, defaultdict(set)
+
+    class Binding:
+        def __init__(self, binding):
+            self.real, self.shapes = binding, []
+
+        def bind_input(self, name, device, *window):
+            assert device == "cuda" and driver.inside_an_allocation(window[-1], 1)
+            self.shapes.append(window[-2])
+            self.real.bind_input(name, "cpu", *window)
+
+        def bind_output(self, name, device, *window):
+            assert device == "cuda" and driver.inside_an_allocation(window[-1], 1)
+            self.real.bind_output(name, "cpu", *window)
+
+    def session(path, options, providers, **_):
+        ((provider, settings),), real = providers, real_session(path, options)
+        assert int(settings["user_compute_stream"]) in driver.live
+
+        def run(binding, options):
+            graph = path, options.get_run_config_entry("gpu_graph_id")
+            captured[graph].add((threading.get_ident(), *binding.shapes))
+            driver.enqueue(lambda: real.run_with_iobinding(binding.real))
+
+        return SimpleNamespace(
+            get_providers=lambda: [provider], io_binding=lambda: Binding(real.io_binding()), run_with_iobinding=run
+        )
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    return captured
 
 
 def install(monkeypatch):

@@ -111,8 +111,8 @@ class OrtCudaEngine(OrtEngine):
         return self._thread.submit(super().run, work).result()
 
     def close(self) -> None:
-        self._thread.submit(super().close).result()
         self._thread.shutdown()
+        super().close()
 
 
 def _captured_as(graph_id: int) -> Any:
