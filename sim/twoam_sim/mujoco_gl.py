@@ -18,4 +18,8 @@ except ModuleNotFoundError:
 except (ImportError, AttributeError, RuntimeError) as error:  # PyOpenGL reports a missing library in all three ways.
     raise TwoamError(f"MuJoCo cannot load OpenGL (MUJOCO_GL={os.getenv('MUJOCO_GL')}): {error}. {GL_ADVICE}") from None
 
+# From 3.4 on boxes collide differently, so stored start states settle elsewhere and scores change without a word.
+if mujoco.__version__.split(".")[:2] not in (["3", "2"], ["3", "3"]):
+    raise TwoamError(f'LIBERO needs MuJoCo 3.2 or 3.3, not {mujoco.__version__}. Run: pip install ".[sim]"')
+
 __all__ = ["GL_ADVICE", "mujoco"]

@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+import runpy
 import zipfile
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 from twoam.errors import InputError, TwoamError
-from twoam_sim import assets, build, demos
+from twoam_sim import assets, build, demos, mujoco_gl
 from twoam_sim.layouts import official_layouts, unseen_layout
 from twoam_sim.physics import Simulation
 from twoam_sim.recording import FRAME_EVERY, Demonstration
@@ -125,3 +126,10 @@ def test_a_version_1_demonstration_still_loads():
     truth = Truth.unpack(demonstration.scene, demonstration.truths[0])
     assert truth.scene is BASKETS and truth.held is None and demonstration.actions.shape == (3, 8)
     assert truth.height("basket_1") == pytest.approx(0, abs=0.003)
+
+
+@pytest.mark.parametrize("version", ["3.4.0", "3.30.1", "4.2.0"])
+def test_a_mujoco_in_which_start_states_settle_elsewhere_is_refused(monkeypatch, version):
+    monkeypatch.setattr(mujoco_gl.mujoco, "__version__", version)
+    with pytest.raises(TwoamError, match=f"needs MuJoCo 3.2 or 3.3, not {version}"):
+        runpy.run_path(mujoco_gl.__file__)
