@@ -6,7 +6,7 @@ RENDERING := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglib2.0-0
 TEST_TOOLS := chromium iproute2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: demo test lint test-franka test-install test-network test-agent test-vlm test-lerobot test-quantiser fuzz soak bench
+.PHONY: demo test lint test-franka test-install test-network test-agent test-vlm test-lerobot test-quantiser test-protections fuzz soak bench
 
 demo: .venv/.demo
 	$(BIN)/twoam-export --ckpt starter --out out/starter.twoam
@@ -42,6 +42,9 @@ test-lerobot: .cache/lerobot-0.3.3 .cache/lerobot-0.4.4
 
 test-quantiser: .venv/.dev
 	$(PYTEST) -m slow -s tests/export/test_quantiser.py
+
+test-protections: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python tests/protections/run.py
 
 fuzz: .venv/.dev
 	$(BIN)/python tests/fuzz/run.py

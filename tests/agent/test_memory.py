@@ -24,10 +24,10 @@ def most_tokens(request):
 def test_500_rounds_stay_in_budget_and_keep_their_counts(server, open_agent):
     table = Table(times=125)
     server.answer = Oracle(table.look, misreport=0.02, malformed=0.02)
-    decision = table.run(open_agent(context_tokens=1200), rounds=600)
+    decision = table.run(open_agent(context_tokens=1024), rounds=600)
     assert (decision.done, table.returns, decision.memory[0]) == (True, 125, "125 of 125 repetitions confirmed")
     assert table.rounds >= 500
-    assert max(most_tokens(request) + request.body["max_tokens"] for request in server.requests) <= 1200
+    assert max(most_tokens(request) + request.body["max_tokens"] for request in server.requests) <= 1024
     assert "Repetitions complete: 124 of 125" in server.requests[-1].text
 
 

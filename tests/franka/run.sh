@@ -18,7 +18,7 @@ if ! cmp -s tests/franka/requirements.txt "$home/requirements.txt"; then
 fi
 
 # A Jetson's environment sees the system's GStreamer bindings. This one borrows them, or builds them for its Python.
-export PYTHONPATH=$home/gi
+export PYTHONPATH=$home/gi${PYTHONPATH:+:$PYTHONPATH}
 if ! "$python" -c "import gi" 2>/dev/null; then
   rm -rf "$home/gi" && mkdir "$home/gi" && ln -s /usr/lib/python3/dist-packages/gi "$home/gi"
   if ! "$python" -c "import gi" 2>/dev/null; then

@@ -145,13 +145,15 @@ def test_a_mistake_is_named(arguments, message, tmp_path, monkeypatch, capsys):
     assert re.search(message, capsys.readouterr().err)
 
 
-def test_ten_times_the_length_replays_in_the_same_memory(tmp_path, monkeypatch):
+@pytest.mark.parametrize("usual", [60, pytest.param(1200, marks=pytest.mark.slow)])
+def test_ten_times_the_length_replays_in_the_same_memory(tmp_path, monkeypatch, usual):
     monkeypatch.setattr(summary, "MAX_COLUMNS", 50)
     peaks = []
-    for ticks in (20, 60, 600):  # The first pays for the imports.
+    for ticks in (20, usual, 10 * usual):  # The first pays for the imports.
         record(tmp_path / f"{ticks}.mcap", ticks, views_every=0, policy=Scripted(lambda state: along_y(state, 1e-4)))
         tracemalloc.start()
         assert main([str(tmp_path / f"{ticks}.mcap")]) == 0
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
+    print(f"peak bytes: {peaks[1:]}")
     assert peaks[2] < peaks[1] + 60_000

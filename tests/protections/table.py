@@ -1,0 +1,358 @@
+"""The faults that users of such software report most. For each: twoam's protections, and the test of each."""
+
+from typing import NamedTuple
+
+
+class Removal(NamedTuple):
+    """Replacing `text` in `path` takes a protection away, and `test` must then fail."""
+
+    path: str
+    text: str
+    replacement: str
+    test: str
+
+
+CORE, RUNTIME, AGENT = "core/twoam/", "runtime/twoam_runtime/", "agent/twoam_agent/"
+GUARD, SCHEDULE, STEP = (f"{RUNTIME}control/{name}.py" for name in ("guard", "schedule", "step"))
+BUILD = f"{RUNTIME}engines/trt_build.py"
+
+FAULTS = {
+    "a checkpoint that is not what was evaluated": [
+        Removal(
+            f"{CORE}bundle.py",
+            "if found[name] != known",
+            "if False",
+            "core/test_bundle.py::test_every_damaged_or_missing_file_is_named",
+        ),
+        Removal(
+            f"{CORE}bundle.py",
+            "if actual.get(name) != sealed.get(name)",
+            "if False",
+            "core/test_bundle.py::test_a_change_to_any_manifest_field_is_refused_and_named",
+        ),
+    ],
+    "bad statistics skip normalisation": [
+        Removal(
+            f"{CORE}codec.py",
+            "if len(stats.offset) != width",
+            "if False",
+            "core/test_encoding.py::test_bad_statistics_are_refused",
+        ),
+        Removal(
+            f"{CORE}spec.py",
+            "not all(map(math.isfinite, self.offset + self.scale))",
+            "False",
+            "core/test_encoding.py::test_bad_statistics_are_refused",
+        ),
+        Removal(
+            f"{CORE}codec.py",
+            "where=self._scale > 0",
+            "where=True",
+            "core/test_encoding.py::test_a_constant_dimension_stays_constant",
+        ),
+    ],
+    "the arm jumps at chunk seams": [
+        Removal(
+            SCHEDULE,
+            "chunk[pending.consumed :",
+            "chunk[0 :",
+            "control/test_schedule.py::test_the_splice_neither_skips_nor_repeats_an_action",
+        ),
+        Removal(
+            SCHEDULE,
+            "if pending.consumed and self.last_played",
+            "if False and self.last_played",
+            "control/test_schedule.py::test_seams_stay_bounded_with_a_lagging_arm",
+        ),
+    ],
+    "mirrored, BGR or twice-rotated images": [
+        Removal(
+            f"{CORE}images.py",
+            "if spec.mirror_images:",
+            "if True:",
+            "core/test_encoding.py::test_a_point_lands_on_its_marker_in_the_models_pixels_and_in_the_overlay",
+        ),
+        Removal(
+            "sim/twoam_sim/render.py",
+            "renderer.render())",
+            "renderer.render()[:, ::-1])",
+            "sim/test_against_libero.py::test_views_are_liberos_turned_upright_and_not_mirrored",
+        ),
+        Removal(
+            f"{RUNTIME}protocols/libero.py",
+            "Observation(agent_view[:, ::-1]",
+            "Observation(agent_view",
+            "protocols/test_adapters.py::test_images_state_hints_and_actions_are_converted_at_the_edge",
+        ),
+        Removal(
+            f"{RUNTIME}cameras/video.py",
+            '"rgb24"',
+            '"bgr24"',
+            "cameras/test_stream.py::test_a_video_plays_upright_in_a_loop_no_faster_than_its_rate",
+        ),
+        Removal(
+            f"{RUNTIME}cameras/stream.py",
+            "-view.rotate_deg // 90",
+            "-view.rotate_deg // 45",
+            "cameras/test_stream.py::test_turns_clockwise_then_crops_as_pillow_does",
+        ),
+    ],
+    "a Jetson install pulls in torch": [
+        Removal(
+            "pyproject.toml",
+            '"numpy>=1.26",',
+            '"numpy>=1.26", "torch",',
+            "project/test_install.py::test_the_runtime_resolves_as_wheels_for_a_jetson",
+        ),
+        Removal(
+            f"{RUNTIME}engines/memory.py",
+            "import math",
+            "import math, torch",
+            "engines/test_build.py::test_the_build_needs_no_torch_and_a_killed_one_leaves_no_engine",
+        ),
+    ],
+    "an engine drifts from one layer on": [
+        Removal(
+            "export/twoam_export/parity.py",
+            "for name, error in stages.items()]",
+            "for name, error in []]",
+            "export/test_gate.py::test_a_graph_without_deepstack_fails_at_its_stage",
+        ),
+    ],
+    "fp16 gives NaN with real weights": [
+        Removal(
+            "model/twoam_model/layers.py",
+            "F.layer_norm(x.float(),",
+            "F.layer_norm((x.half() if x.itemsize == 2 else x).float(),",
+            "export/test_gate.py::test_activations_beyond_fp16s_range_pass_in_bf16",
+        ),
+        Removal(
+            f"{RUNTIME}local.py",
+            "if not np.isfinite(normalised).all()",
+            "if False",
+            "engines/test_engines.py::test_a_bad_request_is_named_and_the_next_is_served",
+        ),
+        Removal(
+            GUARD,
+            "if not np.isfinite(actions).all()",
+            "if False",
+            "control/test_guard.py::test_a_faulty_chunk_never_reaches_the_arm_and_latches",
+        ),
+    ],
+    "streamed targets abort the arm": [
+        Removal(
+            GUARD,
+            "if inputs.robot_fault is not None",
+            "if False",
+            "control/test_step.py::test_a_real_fault_stops_the_arm_and_latches_until_reset_and_resume",
+        ),
+        Removal(
+            STEP,
+            "if state.fault is not None and button in",
+            "if False and button in",
+            "control/test_step.py::test_a_real_fault_stops_the_arm_and_latches_until_reset_and_resume",
+        ),
+    ],
+    "points come in another convention": [
+        Removal(
+            f"{AGENT}dialect.py",
+            'pair[::-1] if self.dialect == "gemini" else pair, self',
+            "pair, self",
+            "agent/test_reply.py::test_each_dialect_lands_on_an_off_diagonal_target",
+        ),
+        Removal(
+            f"{AGENT}dialect.py",
+            "round(y * POINT_RANGE / height, 1)",
+            "round(y * POINT_RANGE / width, 1)",
+            "agent/test_reply.py::test_each_dialect_lands_on_an_off_diagonal_target",
+        ),
+    ],
+    "replies are truncated, fenced or wrapped": [
+        Removal(
+            f"{AGENT}reply.py",
+            'text.rpartition("</think>")[2]',
+            "text",
+            "agent/test_reply.py::test_wrapped_replies_are_read",
+        ),
+        Removal(
+            f"{AGENT}reply.py",
+            'raise BadReply("the reply\'s JSON is cut short or malformed") from None',
+            "return {}",
+            "agent/test_reply.py::test_bad_replies_are_refused",
+        ),
+    ],
+    "a newer MuJoCo breaks stored start states": [
+        Removal(
+            "sim/twoam_sim/mujoco_gl.py",
+            'not in (["3", "2"], ["3", "3"])',
+            "is None",
+            "sim/test_files.py::test_a_mujoco_in_which_start_states_settle_elsewhere_is_refused",
+        ),
+    ],
+    "rotation forms get confused": [
+        Removal(
+            f"{CORE}pose.py",
+            "np.where(q[..., 3:] < 0, -q, q)",
+            "q",
+            "core/test_pose.py::test_a_path_across_pi_stays_short",
+        ),
+    ],
+    "a foreign or truncated engine": [
+        Removal(
+            BUILD,
+            " if hashlib.sha256(plan).digest() == digest else None",
+            "",
+            "engines/test_build.py::test_a_missing_or_truncated_engine_names_the_command_that_mends_it",
+        ),
+    ],
+    "the gripper blocks the arm": [
+        Removal(
+            f"{RUNTIME}robots/franka/hand.py",
+            "self._changed.notify()",
+            "self._changed.notify(), self._wanted != self._closed and self._obey()",
+            "franka/test_run.py::test_pick_and_place_lands_within_1_cm_and_the_slow_gripper_delays_no_tick",
+        ),
+    ],
+    "published latency does not reproduce": [
+        Removal(
+            f"{RUNTIME}engines/memory.py",
+            "stage_ms[stage] +=",
+            'stage_ms["vision"] +=',
+            "bench/test_bench.py::test_an_injected_delay_shows_in_its_own_stage",
+        ),
+    ],
+    "a socket wedges after a timeout": [
+        Removal(
+            f"{CORE}wire/client.py",
+            "if header.request_id != self._request_id",
+            "if False",
+            "wire/test_link.py::test_the_reply_to_a_replaced_request_is_dropped_and_only_the_newest_runs",
+        ),
+        Removal(
+            f"{CORE}wire/client.py",
+            "zmq.IMMEDIATE: 1",
+            "zmq.IMMEDIATE: 0",
+            "wire/test_link.py::test_the_server_may_start_late_and_restart",
+        ),
+    ],
+    "a frozen camera drives the arm": [
+        Removal(
+            GUARD,
+            "if not is_fresh(captured_s, inputs.now_s, limits.frame_age_s)",
+            "if False",
+            "control/test_step.py::test_a_stale_input_holds_the_arm_within_half_a_second_names_its_source_and_recovers",
+        ),
+    ],
+    "old actions survive a reset": [
+        Removal(
+            SCHEDULE,
+            "replace(self.pending, wanted=False)",
+            "self.pending",
+            "control/test_step.py::test_a_chunk_in_flight_across_a_reset_is_dropped",
+        ),
+        Removal(
+            f"{RUNTIME}control/steering.py",
+            "if asked.episode == episode",
+            "if True",
+            "control/test_step.py::test_a_command_in_flight_across_a_reset_is_dropped",
+        ),
+    ],
+    "the engine build exhausts memory": [
+        Removal(
+            BUILD,
+            "    _check_memory(bundle, pending)\n",
+            "",
+            "engines/test_build.py::test_too_little_memory_is_said_before_building",
+        ),
+        Removal(
+            f"{CORE}files.py",
+            "draft = Path(scratch, target.name)",
+            "draft = target",
+            "engines/test_build.py::test_the_build_needs_no_torch_and_a_killed_one_leaves_no_engine",
+        ),
+    ],
+    "missing weights or a missing GPU only warn": [
+        Removal(
+            "model/twoam_model/weights.py",
+            "if missing := expected.keys() - weights.keys()",
+            "if missing := set()",
+            "export/test_cli.py::test_a_bad_checkpoint_gets_one_clear_line_and_leaves_nothing",
+        ),
+        Removal(
+            f"{RUNTIME}engines/__init__.py",
+            'if bundle.manifest.device == "cuda"',
+            "if False",
+            "engines/test_engines.py::test_a_gpu_never_silently_becomes_the_cpu",
+        ),
+    ],
+    "pickle or a bomb on an open port": [
+        Removal(
+            f"{RUNTIME}protocols/packing.py",
+            "if values > MAX_VALUES or depth > MAX_DEPTH",
+            "if False",
+            "protocols/test_packing.py::test_pickles_and_bombs_are_refused",
+        ),
+        Removal(
+            f"{RUNTIME}protocols/packing.py",
+            " or not _NUMBERS.fullmatch(dtype)",
+            "",
+            "protocols/test_packing.py::test_pickles_and_bombs_are_refused",
+        ),
+        Removal(
+            f"{CORE}wire/frames.py",
+            "if frame[:4] != _PREFIX:",
+            "if False:",
+            "wire/test_link.py::test_garbage_is_refused_and_serving_goes_on",
+        ),
+        Removal(
+            f"{CORE}wire/zmtp.py",
+            "if size > limit",
+            "if False",
+            "wire/test_limits.py::test_what_breaks_a_limit_is_refused_from_its_first_bytes",
+        ),
+    ],
+    "the first action slams the arm": [
+        Removal(
+            GUARD,
+            "_shortened(velocity, limits.speed_m_s)",
+            "velocity",
+            "control/test_guard.py::test_a_distant_first_target_is_approached_within_limits_and_not_overshot",
+        ),
+    ],
+    "the first inference takes seconds": [
+        Removal(
+            f"{RUNTIME}local.py",
+            "            self._replay_golden()",
+            "            pass",
+            "core/test_bundle.py::test_an_engine_that_misses_the_golden_sample_never_serves",
+        ),
+        Removal(
+            f"{RUNTIME}cli/serve.py",
+            "protocols.bind(args.protocol, address, args.keys).close()",
+            "_early = protocols.bind(args.protocol, address, args.keys)",
+            "wire/test_serve.py::test_the_port_opens_and_ready_is_said_only_after_warm_up",
+        ),
+    ],
+    "the prompt is silently cut": [
+        Removal(
+            f"{AGENT}vlm.py",
+            "if needed <= self._options.context_tokens",
+            "if True",
+            "agent/test_memory.py::test_500_rounds_stay_in_budget_and_keep_their_counts",
+        ),
+    ],
+    "a crash corrupts the recording": [
+        Removal(
+            f"{RUNTIME}recording/recorder.py",
+            "        self._sink.flush()\n",
+            "",
+            "recording/test_recorder.py::test_a_killed_run_opens_and_has_lost_only_its_last_moments",
+        ),
+        Removal(
+            f"{RUNTIME}recording/writer.py",
+            "< self._min_free_bytes",
+            "< 0",
+            "recording/test_recorder.py::test_recording_stops_with_a_message_before_the_disk_fills",
+        ),
+    ],
+}
