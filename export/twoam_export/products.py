@@ -15,6 +15,9 @@ from torch import Tensor, nn
 from twoam_export.formats import FP8_LARGEST, TINY, Format, encode_block_scales
 from twoam_runtime.engines import vnni
 
+_Encode = Callable[[], tuple[Tensor, Tensor]]
+"""Gives a matrix's int8 codes [outputs, inputs] and its scales [outputs]."""
+
 
 @dataclass
 class Matrix:
@@ -118,31 +121,48 @@ class Builder:
 
 
 class CpuBuilder(Builder):
-    """twoam's own operators. A matrix that does not fill their vectors and panels is padded with zeros."""
+    """Weights are laid out for the product that this CPU runs fastest. Any other CPU can run either."""
 
     def narrow_products(self, x: ir.Value, matrices: Sequence[Matrix], format: Format) -> list[ir.Value]:
-        def integers(*values: int) -> ir.Value:
-            return self.number(list(values), ir.DataType.INT64)
-
         if missing := -matrices[0].shape[1] % vnni.LANES:
-            x = self.op("Pad", x, integers(0, missing), None, integers(-1))
-        codes = self.node(vnni.QUANTIZE, x, domain=vnni.DOMAIN, outputs=2).outputs
-        results = []
-        for matrix in matrices:
-            weight = self.once(matrix.name, partial(self._weight, matrix, format))
-            y, outputs = self.op(vnni.PRODUCT, *codes, *weight, domain=vnni.DOMAIN), matrix.shape[0]
-            results.append(self.op("Slice", y, *map(integers, (0, outputs, -1))) if outputs % vnni.PANEL else y)
-        return results
+            x = self.op("Pad", x, self._integers(0, missing), None, self._integers(-1))
+        tokens = self.node(vnni.QUANTIZE, x, domain=vnni.DOMAIN, outputs=2).outputs
 
-    def _weight(self, matrix: Matrix, format: Format) -> tuple[ir.Value, ...]:
-        (outputs, inputs), (codes, scales) = matrix.shape, format.encode(matrix.weight())
-        codes = F.pad(codes.to(torch.int8), (0, -inputs % vnni.LANES, 0, -outputs % vnni.PANEL))
-        panels = codes.unflatten(1, (-1, vnni.DEPTH)).unflatten(0, (-1, vnni.PANEL)).transpose(1, 2).contiguous()
-        return (
-            self.constant(panels, format.onnx),
-            self.constant(F.pad(scales[:, 0], (0, -outputs % vnni.PANEL))),
-            self.constant(-vnni.ZERO * codes.sum(dim=1, dtype=torch.int32), ir.DataType.INT32),
-        )
+        def encode(matrix: Matrix) -> tuple[Tensor, Tensor]:
+            codes, scales = format.encode(matrix.weight())
+            return F.pad(codes.to(torch.int8), (0, missing)), scales[:, 0]
+
+        product = self._own_product if vnni.suits_this_cpu() else self._onnxruntimes_product
+        return [product(tokens, matrix, partial(encode, matrix)) for matrix in matrices]
+
+    def _own_product(self, tokens: Sequence[ir.Value], matrix: Matrix, encode: _Encode) -> ir.Value:
+        outputs = matrix.shape[0]
+        missing = -outputs % vnni.PANEL
+
+        def store() -> tuple[ir.Value, ...]:
+            codes, scales = encode()
+            codes = F.pad(codes, (0, 0, 0, missing))
+            panels = codes.unflatten(1, (-1, vnni.DEPTH)).unflatten(0, (-1, vnni.PANEL)).transpose(1, 2).contiguous()
+            return (
+                self.constant(panels, ir.DataType.INT8),
+                self.constant(F.pad(scales, (0, missing))),
+                self.constant(-vnni.ZERO * codes.sum(dim=1, dtype=torch.int32), ir.DataType.INT32),
+            )
+
+        y = self.op(vnni.PRODUCT, *tokens, *self.once(matrix.name, store), domain=vnni.DOMAIN)
+        return self.op("Slice", y, *map(self._integers, (0, outputs, -1))) if missing else y
+
+    def _onnxruntimes_product(self, tokens: Sequence[ir.Value], matrix: Matrix, encode: _Encode) -> ir.Value:
+        def store() -> tuple[ir.Value, ...]:
+            codes, scales = encode()
+            return self.constant(codes.T.contiguous(), ir.DataType.INT8), self.constant(scales)
+
+        (codes, token_scales), (weights, scales) = tokens, self.once(matrix.name, store)
+        zero = self.number(vnni.ZERO, ir.DataType.UINT8)
+        return self.op("MatMulIntegerToFloat", codes, weights, token_scales, scales, zero, domain="com.microsoft")
+
+    def _integers(self, *values: int) -> ir.Value:
+        return self.number(list(values), ir.DataType.INT64)
 
 
 class GpuBuilder(Builder):

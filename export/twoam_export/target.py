@@ -9,7 +9,7 @@ from twoam.graphs import DType
 from twoam_runtime.engines import gpu
 
 SMALL_MODEL_PARAMETERS = 30_000_000
-"""Below this a chunk's time goes into starting operations, of which a quantised graph has more."""
+"""Below this a chunk's time goes into starting operations, so quantising costs accuracy and gains next to nothing."""
 
 _SUPPORTED: dict[tuple[EngineName, Device], tuple[Precision, ...]] = {
     ("tensorrt", "cuda"): ("nvfp4", "fp8", "int8", "bf16", "fp32", "int4"),

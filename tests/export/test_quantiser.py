@@ -1,4 +1,5 @@
 import numpy as np
+import onnx_ir as ir
 import pytest
 import torch
 from torch import nn
@@ -9,6 +10,7 @@ from twoam_export.formats import FORMATS
 from twoam_export.parity import relative_error
 from twoam_model.layers import RMSNorm
 from twoam_model.stages import to_array
+from twoam_runtime.engines import vnni
 from twoam_runtime.engines.ort import open_session
 
 
@@ -88,11 +90,16 @@ def test_outliers_do_not_ruin_any_format(tmp_path, precision, device, limit):
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(100, 130), (96, 96), (104, 128)])
-def test_a_matrix_of_any_size_is_quantised_for_the_cpu(tmp_path, inputs, outputs):
+def test_a_matrix_of_any_size_is_quantised_alike_for_either_product(tmp_path, monkeypatch, inputs, outputs):
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(inputs, outputs)).requires_grad_(False), torch.randn(1, 50, inputs)
-    run, _ = quantised(model, "int8", "cpu", x, x, tmp_path / "graph.onnx")
-    assert 0.003 < relative_error(model(x).numpy(), run(x)) < 0.02
+    results = []
+    for own in (True, False):
+        monkeypatch.setattr(vnni, "suits_this_cpu", lambda own=own: own)
+        results.append(quantised(model, "int8", "cpu", x, x, path := tmp_path / "graph.onnx")[0](x))
+        assert (vnni.PRODUCT in {node.op_type for node in ir.load(path).graph}) == own
+    assert 0.003 < relative_error(model(x).numpy(), results[0]) < 0.02
+    np.testing.assert_allclose(*results, atol=1e-6)
 
 
 def test_a_layer_that_no_smoothing_saves_stays_wide():
