@@ -229,10 +229,16 @@ FAULTS = {
             "wire/test_link.py::test_the_reply_to_a_replaced_request_is_dropped_and_only_the_newest_runs",
         ),
         Removal(
-            f"{CORE}wire/client.py",
-            "zmq.IMMEDIATE: 1",
-            "zmq.IMMEDIATE: 0",
+            f"{CORE}wire/curve_dialler.py",
+            "socket.immediate = True",
+            "socket.immediate = False",
             "wire/test_link.py::test_the_server_may_start_late_and_restart",
+        ),
+        Removal(
+            f"{CORE}wire/plain_dialler.py",
+            "self._channel.ready and self._channel.write",
+            "self._channel.write",
+            "wire/test_link.py::test_nothing_is_sent_to_a_server_that_never_greets",
         ),
     ],
     "a frozen camera drives the arm": [

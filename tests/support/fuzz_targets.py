@@ -72,18 +72,15 @@ class _Stream(io.BytesIO):
     def recv_into(self, buffer, *_):
         return self.readinto(buffer[: 1 + self.tell() % 200])
 
-    def sendall(self, _):
-        pass
-
 
 def framing(data):
     for stream in map(_Stream, [data, GREETING + data]):
         with suppress(ConnectionError):
-            zmtp.greet(stream)
-            for envelope, body in zmtp.messages(stream, stream.sendall):
+            list(zmtp.await_ready(stream, lambda: None))
+            for envelope, body in filter(None, zmtp.messages(stream, lambda _: None)):
                 assert len(envelope) <= 2 and sum(map(len, [*envelope, body])) < len(data)
-                again = next(zmtp.messages(_Stream(zmtp.encode(envelope, bytes(body))), None))
-                assert again == (envelope, body)
+                again = zmtp.messages(_Stream(b"".join(zmtp.encode(envelope, bytes(body)))), None)
+                assert next(filter(None, again)) == (envelope, body)
 
 
 def framing_seeds():

@@ -1,4 +1,4 @@
-"""Clients of the wire that are not twoam's own: ZeroMQ's sockets, and bare TCP."""
+"""Peers on the wire that are not twoam's own: ZeroMQ's sockets, and bare TCP."""
 
 import socket
 from contextlib import suppress
@@ -34,6 +34,17 @@ def zeromq_socket(kind, address, keys, options=None):
         raw.set(*option)
     raw.connect(address)
     return raw
+
+
+def zeromq_router(stack, keys, options=None):
+    router = stack.enter_context(zmq.Context.instance().socket(zmq.ROUTER))
+    router.linger, router.rcvtimeo = 0, 1000 * PATIENCE_S
+    if keys:
+        router.curve_publickey, router.curve_secretkey = key_pair(keys / "server.key_secret")
+        router.curve_server = True
+    for option in (options or {}).items():
+        router.set(*option)
+    return router, f"tcp://127.0.0.1:{router.bind_to_random_port('tcp://127.0.0.1')}"
 
 
 def tcp_socket(address):

@@ -37,7 +37,7 @@ def echo():
 
 @pytest.fixture(params=["plain", "keyed"])
 def keys(request, tmp_path):
-    """The two have a listener each."""
+    """The two have a listener and a dialler each."""
     if request.param == "plain":
         return None
     assert main([str(tmp_path / "keys")]) == 0

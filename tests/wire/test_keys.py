@@ -34,9 +34,10 @@ def test_only_a_known_key_gets_anything(keys, tmp_path):
     stranger, heard = tmp_path / "stranger", []
     main([str(stranger)])
     with running(Server("tcp://127.0.0.1:0", Command, keys=keys), lambda c: heard.append(c) or c) as address:
-        for folder in (None, stranger):
-            with pytest.raises(Unreachable, match="keys"):
-                call(address, folder, 0.5)
+        with pytest.raises(Unreachable, match=r"refused.*keys"):
+            call(address, None)
+        with pytest.raises(Unreachable, match="keys"):
+            call(address, stranger, 0.5)
         shutil.copy(keys / "server.key", stranger)  # Knowing the server's public key is not enough.
         with pytest.raises(Unreachable, match="refused"):
             call(address, stranger)

@@ -1,6 +1,8 @@
 """A client and a server over real sockets. Handlers wait on events, so no test depends on how fast the machine is."""
 
 import socket
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -10,11 +12,12 @@ import psutil
 import pytest
 import zmq
 
-from support.link import ask, frame, zeromq_socket
+from support.link import ask, frame, zeromq_router, zeromq_socket
 from support.serving import PATIENCE_S, eventually, running
 from twoam import Chunk, Command, TwoamError
 from twoam.errors import InputError
 from twoam.wire import Client, RemoteError, Server, Unreachable, VersionError, WireError
+from twoam.wire.address import free_port
 
 
 @contextmanager
@@ -60,10 +63,9 @@ def test_a_request_whose_deadline_passed_in_the_queue_is_not_run(connect, dealer
     assert b"in time" in dealer.recv() and echo.heard == ["in time"]
 
 
-def test_a_buffer_is_not_reused_while_zeromq_may_still_read_it(stack):
-    router = stack.enter_context(zmq.Context.instance().socket(zmq.ROUTER))
-    router.rcvhwm, router.rcvbuf, router.rcvtimeo = 1, 1 << 16, 1000 * PATIENCE_S  # So most requests wait unsent.
-    client = stack.enter_context(Client(f"tcp://127.0.0.1:{router.bind_to_random_port('tcp://127.0.0.1')}", Command))
+def test_a_buffer_is_not_reused_while_it_may_still_be_read(stack, keys):
+    router, address = zeromq_router(stack, keys, {zmq.RCVHWM: 1, zmq.RCVBUF: 1 << 16})  # So most requests wait unsent.
+    client = stack.enter_context(Client(address, Command, keys=keys))
     client.submit(Command("connect"), PATIENCE_S)
     eventually(lambda: client.poll() or router.poll(0))
     for value in range(1, 6):
@@ -71,22 +73,62 @@ def test_a_buffer_is_not_reused_while_zeromq_may_still_read_it(stack):
     assert [router.recv_multipart()[1][-1000:][0] for _ in range(6)][1:] == [1, 2, 3, 4, 5]
 
 
-def test_the_server_may_start_late_and_restart(tmp_path, echo):
-    address = f"ipc://{tmp_path}/link"
-    with Client(address, Command) as client:
+@pytest.mark.parametrize("scheme", ["ipc", "tcp"])
+def test_the_server_may_start_late_and_restart(tmp_path, echo, keys, scheme):
+    address = f"ipc://{tmp_path}/link" if scheme == "ipc" else f"tcp://127.0.0.1:{free_port()}"
+    with Client(address, Command, keys=keys) as client:
         with pytest.raises(Unreachable, match="cannot reach"):
             client.call(Command("lost"), 0.05)
         client.submit(Command("early"), PATIENCE_S)
-        with running(Server(address, Command), echo):
+        with running(Server(address, Command, keys=keys), echo):
             assert client.poll(PATIENCE_S) == Command("early")
             assert not client.dropped()
         eventually(client.dropped)
         assert not client.dropped()
         for text in ("second", "third"):
-            with running(Server(address, Command), echo):
+            with running(Server(address, Command, keys=keys), echo):
                 assert ask(client, text) == text
             time.sleep(0.1)
     assert echo.heard == ["early", "second", "third"]
+
+
+def test_a_first_request_leaves_without_a_poll(stack, address, keys, echo):
+    client = stack.enter_context(Client(address, Command, keys=keys))
+    time.sleep(0.5)
+    client.submit(Command("first"), PATIENCE_S)
+    eventually(lambda: echo.heard == ["first"])
+
+
+def test_nothing_is_sent_to_a_server_that_never_greets(stack, keys):
+    frozen = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    client = Client(f"tcp://127.0.0.1:{frozen.getsockname()[1]}", Command, keys=keys)
+    with client, pytest.raises(Unreachable, match="cannot reach"):
+        client.call(Command("stale"), 0.2)
+    assert len(stack.enter_context(frozen.accept()[0]).recv(1000)) <= 64
+
+
+def test_a_break_is_noticed_behind_a_reply_that_nobody_wants(echo, keys):
+    with running(Server("tcp://127.0.0.1:0", Command, keys=keys), echo) as address:
+        client = Client(address, Command, keys=keys)
+        ask(client, "hello")
+        client.submit(Command("unwanted"), PATIENCE_S)
+        client.cancel()
+        eventually(lambda: "unwanted" in echo.heard)
+    with client:
+        eventually(client.dropped)
+    assert not client.dropped()
+
+
+def test_a_program_exits_with_a_request_half_sent(stack):
+    _, address = zeromq_router(stack, None, {zmq.RCVHWM: 1, zmq.RCVBUF: 1 << 16})
+    program = f"""
+import numpy, twoam, twoam.wire
+client = twoam.wire.Client({address!r}, twoam.Command)
+for _ in range(5):
+    client.submit(twoam.Chunk(numpy.zeros(30 << 20, "u1"), 0), 60)
+    client.poll(0.2)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=PATIENCE_S)
 
 
 @pytest.mark.parametrize(
@@ -122,8 +164,8 @@ def test_garbage_is_refused_and_serving_goes_on(connect, dealer):
     ("reply", "kind", "text"), [(b"2AM\2", VersionError, "version 2"), (b"?", WireError, "protocol")]
 )
 def test_a_client_names_a_server_of_another_version_or_protocol(stack, reply, kind, text):
-    router = stack.enter_context(zmq.Context.instance().socket(zmq.ROUTER))
-    client = stack.enter_context(Client(f"tcp://127.0.0.1:{router.bind_to_random_port('tcp://127.0.0.1')}", Command))
+    router, address = zeromq_router(stack, None)
+    client = stack.enter_context(Client(address, Command))
     client.submit(Command("hello"), PATIENCE_S)
     eventually(lambda: client.poll() or router.poll(0))
     router.send_multipart([router.recv_multipart()[0], reply])
@@ -142,6 +184,24 @@ def test_the_robot_goes_first_and_a_flood_counts_as_one_request(connect, dealer,
     assert all(client.poll(PATIENCE_S) for client in [robot, *others]) and dealer.recv()
     after = echo.heard[echo.heard.index("wait") + 1 :]
     assert after[0] == "robot" and sorted(after[1:]) == ["flood", "other", "other", "other"]
+
+
+def test_a_robot_that_connects_and_sends_much_during_a_request_is_next(stack, tmp_path, keys, echo):
+    def handle(request):
+        return echo(Command("wait" if request.infer_ms else f"{request.actions.size} bytes"))
+
+    address = stack.enter_context(running(Server(f"ipc://{tmp_path}/link", Chunk, keys=keys), handle))
+    stack.callback(echo.go.set)
+    first, other = (stack.enter_context(Client(address, Command, keys=keys)) for _ in range(2))
+    first.submit(Chunk(np.zeros(1, np.uint8), 1), PATIENCE_S)
+    eventually(lambda: first.poll() or echo.heard)
+    robot = stack.enter_context(Client(address, Command, keys=keys, urgent=True))
+    for client, size in ((other, 1), (robot, 30_000_000)):
+        client.submit(Chunk(np.zeros(size, np.uint8), 0), PATIENCE_S)
+        assert client.poll(1) is None
+    echo.go.set()
+    assert robot.poll(PATIENCE_S) and other.poll(PATIENCE_S)
+    assert echo.heard == ["wait", "30000000 bytes", "1 bytes"]
 
 
 def test_a_client_finds_its_server_after_a_stranger_held_the_port(echo):
@@ -180,6 +240,8 @@ def test_closing_leaves_no_thread_and_no_descriptor(keys, echo):
         with running(Server("tcp://127.0.0.1:0", Command, keys=keys), echo) as address:
             client = Client(address, Command, keys=keys)
             ask(client, "hello")
+            with pytest.raises(InputError):  # So large that another thread sends some of it.
+                client.call(Chunk(np.zeros(16 << 20, np.uint8), 0), PATIENCE_S)
         client.close()
 
     serve_once()

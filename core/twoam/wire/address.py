@@ -2,7 +2,7 @@
 
 import ipaddress
 import socket
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from twoam.errors import InputError
@@ -38,6 +38,11 @@ class Address(NamedTuple):
     @property
     def is_ipv6(self) -> bool:
         return self.scheme != "ipc" and ":" in self.host
+
+    def for_socket(self) -> tuple[socket.AddressFamily, Any]:
+        if self.scheme == "ipc":
+            return socket.AF_UNIX, "\0" + self.host[1:] if self.host.startswith("@") else self.host
+        return socket.AF_INET6 if self.is_ipv6 else socket.AF_INET, (self.host, self.port)
 
     def bind_error(self, reason: str) -> InputError:
         return InputError(f"cannot listen on {self}: {reason}. Give --bind a free port on an address of this machine")

@@ -10,6 +10,7 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from twoam.wire import keys
 from twoam.wire.address import Address
+from twoam.wire.dialler import HANDSHAKE_S
 from twoam.wire.doorman import Doorman
 from twoam.wire.frames import MAX_FRAME_BYTES, QUEUED_MESSAGES
 from twoam.wire.listener import MAX_CLIENTS, MAX_ENVELOPE_FRAME_BYTES, MAX_ENVELOPE_FRAMES, STOP_CHECK_S, Listener, Peer
@@ -93,7 +94,7 @@ def _configure(socket: "zmq.Socket[bytes]", address: Address, folder: Path) -> N
     socket.linger = 0
     socket.maxmsgsize = MAX_FRAME_BYTES
     socket.rcvhwm = socket.sndhwm = QUEUED_MESSAGES
-    socket.handshake_ivl = 5000
+    socket.handshake_ivl = 1000 * HANDSHAKE_S
     socket.ipv6 = address.is_ipv6
     # With a domain set, ZeroMQ refuses its first protocol, which has no greeting and no keys.
     socket.zap_domain = _DOMAIN.encode()

@@ -46,7 +46,7 @@ class Listener(ABC):
 
     def __init__(self) -> None:
         self._queue: dict[Peer, Request] = {}
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
         self._wasted: dict[Peer, int] = {}
         self._wasted_since_s = 0.0
         self._stopped = False
@@ -54,7 +54,7 @@ class Listener(ABC):
     def __iter__(self) -> Iterator[Request]:
         while not self._stopped:
             self._await_requests()
-            with self._changed:
+            with self._lock:
                 request = self._queue.pop(self._first(urgent=True)) if self._queue else None
             if request:
                 yield request
@@ -75,16 +75,15 @@ class Listener(ABC):
         """Return when all that has arrived is in the queue. If that leaves it empty, wait up to STOP_CHECK_S."""
 
     def _enqueue(self, peer: Peer, envelope: list[bytes], body: memoryview) -> None:
-        with self._changed:
+        with self._lock:
             if peer in self._queue:
                 self._count_wasted(peer)
             elif len(self._queue) >= MAX_CLIENTS:  # Clients that ask and leave would otherwise pile up.
                 del self._queue[self._first(urgent=False)]
             self._queue[peer] = Request(peer, envelope, body, time.monotonic())
-            self._changed.notify()
 
     def _count_wasted(self, peer: Peer) -> None:
-        with self._changed:
+        with self._lock:
             if (now_s := time.monotonic()) - self._wasted_since_s >= 1:
                 self._wasted, self._wasted_since_s = {}, now_s
             count = self._wasted[peer] = self._wasted.get(peer, 0) + 1

@@ -1,55 +1,25 @@
-"""The listener for clients without keys, with a thread for each.
+"""The listener for clients without keys.
 
-Their sockets are ZeroMQ's, but this one is not. ZeroMQ holds a message of any number of frames until its last, so 30 MB
+They may use ZeroMQ, but it does not. ZeroMQ holds a message of any number of frames until its last, so 30 MB
 of empty ones would cost a gigabyte, and keep the robot waiting for seconds. Here each frame's header is judged first.
 """
 
+import selectors
 import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
-from twoam.wire import zmtp
 from twoam.wire.address import Address
-from twoam.wire.connection import Connection, make_room
-from twoam.wire.frames import QUEUED_MESSAGES
-from twoam.wire.listener import STOP_CHECK_S, Listener, Peer
+from twoam.wire.channel import Channel
+from twoam.wire.connection import make_room
+from twoam.wire.listener import STOP_CHECK_S, Listener
 
-
-class _Peer(Connection, Peer):
-    def __init__(self, stream: socket.socket) -> None:
-        super().__init__(stream)
-        self._lock = threading.Lock()
-        self._writer, self._unwritten = ThreadPoolExecutor(1, "wire"), 0
-
-    def send(self, envelope: list[bytes], body: bytes | bytearray) -> None:
-        self.write(zmtp.encode(envelope, body))
-
-    def write(self, data: bytes) -> None:
-        """What the socket does not take at once is left to another thread."""
-        with self._lock, suppress(OSError):
-            written = 0
-            if self.open and not self._unwritten:
-                with suppress(BlockingIOError):
-                    written = self.stream.send(data, socket.MSG_DONTWAIT)
-            if self.open and written < len(data) and self._unwritten < QUEUED_MESSAGES:
-                self._unwritten += 1
-                self._writer.submit(self._finish, data[written:])
-
-    def close(self) -> None:
-        with self._lock, suppress(OSError):
-            self.open = False
-            self.stream.shutdown(socket.SHUT_RDWR)
-        self._writer.shutdown()
-        self.stream.close()
-
-    def _finish(self, data: bytes) -> None:
-        with suppress(OSError):
-            self.stream.sendall(data)
-        with self._lock:
-            self._unwritten -= 1
+_DEPUTY_S = 0.01
+"""How often another thread looks for traffic while the serving one is at work."""
+_BURST_S = 0.002
+"""The longest that reading goes on while a request waits, and that the deputy waits for more of a message."""
 
 
 class PlainListener(Listener):
@@ -60,64 +30,79 @@ class PlainListener(Listener):
         except OSError as error:
             raise address.bind_error(error.strerror or str(error)) from None
         self.address = address if address.scheme == "ipc" else address._replace(port=self._socket.getsockname()[1])
-        self._readers: dict[_Peer, threading.Thread] = {}
-        self._closed = False
-        self._acceptor = threading.Thread(target=self._accept, name="wire", daemon=True)
-        self._acceptor.start()
+        self._socket.setblocking(False)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._socket, selectors.EVENT_READ)
+        self._channels: list[Channel] = []
+        self._awaiting, self._closed = False, threading.Event()
+        self._deputy = threading.Thread(target=self._deputise, name="wire", daemon=True)
+        self._deputy.start()
 
     def close(self) -> None:
-        self._closed = True
-        with self._socket, suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        self._acceptor.join()
-        for peer, reader in self._readers.copy().items():
-            peer.hang_up()
-            reader.join()
+        self._closed.set()
+        self._deputy.join()
+        self._selector.close()
+        self._socket.close()
+        for channel in self._channels:
+            channel.close()
 
     def _await_requests(self) -> None:
-        with self._changed:
-            if not self._queue:
-                self._changed.wait(STOP_CHECK_S)
+        self._awaiting = True
+        with self._lock:
+            busy = self._read_all(0 if self._queue else STOP_CHECK_S)
+            until_s = time.monotonic() + _BURST_S
+            while busy and time.monotonic() < until_s:
+                busy = self._read_all(0)
+        self._awaiting = False
+
+    def _deputise(self) -> None:
+        """Greets newcomers, answers heartbeats, and lets a large request in so that it can be next."""
+        while not self._closed.wait(_DEPUTY_S):
+            wait_s = 0.0
+            while not (self._awaiting or self._closed.is_set()) and self._read_all(wait_s):
+                wait_s = _BURST_S
+
+    def _read_all(self, wait_s: float) -> bool:
+        """A turn for each socket that has something. False if none has."""
+        with self._lock:
+            ready = self._selector.select(wait_s)
+            for key, _ in ready:
+                if key.data:
+                    self._read(key.data)
+                else:
+                    self._accept()
+        return bool(ready)
 
     def _accept(self) -> None:
-        while not self._closed:
-            try:
-                peer = _Peer(self._socket.accept()[0])
-            except OSError:  # Closed, or out of descriptors for now.
-                time.sleep(0 if self._closed else STOP_CHECK_S)
-                continue
-            reader = self._readers[peer] = threading.Thread(target=self._read, args=(peer,), name="wire", daemon=True)
-            reader.start()
-            make_room(self._readers.copy())
+        try:
+            channel = Channel(self._socket.accept()[0], "ROUTER", self._count_wasted)
+        except OSError:  # It has left, or there is no descriptor for now.
+            time.sleep(_BURST_S)
+            return
+        self._channels.append(channel)
+        self._selector.register(channel.stream, selectors.EVENT_READ, channel)
+        make_room(self._channels)
 
-    def _read(self, peer: _Peer) -> None:
-        def answer(data: bytes) -> None:
-            self._count_wasted(peer)
-            peer.write(data)
-
-        with suppress(OSError):
-            peer.stream.settimeout(None)  # Whatever default the program has set.
-            if self.address.scheme == "tcp":
-                peer.stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            zmtp.greet(peer.stream)
-            for envelope, body in zmtp.messages(peer.stream, answer):
-                if not peer.open:
-                    break
-                peer.heard_s = time.monotonic()
-                self._enqueue(peer, envelope, body)
-        peer.close()
-        del self._readers[peer]
+    def _read(self, channel: Channel) -> None:
+        try:
+            if message := channel.receive():
+                channel.heard_s = time.monotonic()
+                self._enqueue(channel, *message)
+        except OSError:
+            self._selector.unregister(channel.stream)
+            self._channels.remove(channel)
+            channel.close()
 
 
 def _bind(address: Address) -> socket.socket:
+    family, place = address.for_socket()
     if address.scheme == "tcp":
-        family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
-        return socket.create_server((address.host, address.port), family=family, dualstack_ipv6=address.is_ipv6)
+        return socket.create_server(place, family=family, dualstack_ipv6=address.is_ipv6)
     if (path := Path(address.host)).is_socket():  # An earlier server's.
         path.unlink()
     with ExitStack() as stack:
-        bound = stack.enter_context(socket.socket(socket.AF_UNIX))
-        bound.bind("\0" + address.host[1:] if address.host.startswith("@") else address.host)
+        bound = stack.enter_context(socket.socket(family))
+        bound.bind(place)
         bound.listen()
         stack.pop_all()
         return bound
