@@ -131,6 +131,24 @@ for _ in range(5):
     subprocess.run([sys.executable, "-c", program], check=True, timeout=PATIENCE_S)
 
 
+@pytest.mark.parametrize("size", [1, 30 << 20])
+def test_a_peer_that_stops_reading_sends_no_sigpipe(size):
+    program = f"""
+import signal, socket, threading
+from twoam.wire.channel import Channel
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+ours, theirs = socket.socketpair()
+channel = Channel(ours, "DEALER")
+channel.send([], bytes({size}))
+channel.send([], b"waits behind a large one")
+theirs.shutdown(socket.SHUT_RD)
+channel.send([], b"too late")
+channel.close()
+[thread.join() for thread in threading.enumerate() if thread.daemon]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=PATIENCE_S)
+
+
 @pytest.mark.parametrize(
     ("error", "kind", "text"),
     [

@@ -15,6 +15,8 @@ from twoam.wire.connection import Connection
 from twoam.wire.frames import QUEUED_MESSAGES
 from twoam.wire.listener import Peer
 
+_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)  # The user's program may have made SIGPIPE fatal.
+
 
 class Channel(Connection, Peer):
     def __init__(
@@ -49,7 +51,7 @@ class Channel(Connection, Peer):
                 return False
             if not waiting:
                 with suppress(BlockingIOError):
-                    written = self.stream.sendmsg(pieces, (), socket.MSG_DONTWAIT)
+                    written = self.stream.sendmsg(pieces, (), _AT_ONCE)
             if written < sum(map(len, pieces)):
                 if not self._deferred:
                     threading.Thread(target=self._write_backlog, name="wire", daemon=True).start()
@@ -85,5 +87,5 @@ class Channel(Connection, Peer):
         with self.stream:
             while (data := self._backlog.get()) is not None:
                 with suppress(OSError):
-                    self.stream.sendall(data)
+                    self.stream.sendall(data, socket.MSG_NOSIGNAL)
                 self._finished += 1
