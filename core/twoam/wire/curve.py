@@ -10,9 +10,8 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from twoam.wire import keys
 from twoam.wire.address import Address
-from twoam.wire.dialler import HANDSHAKE_S
+from twoam.wire.curve_options import configure
 from twoam.wire.doorman import Doorman
-from twoam.wire.frames import MAX_FRAME_BYTES, QUEUED_MESSAGES
 from twoam.wire.listener import MAX_CLIENTS, MAX_ENVELOPE_FRAME_BYTES, MAX_ENVELOPE_FRAMES, STOP_CHECK_S, Listener, Peer
 
 _POLLIN, _MORE, _SRCFD = int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.SRCFD)
@@ -47,7 +46,10 @@ class CurveListener(Listener):
             stack.callback(authenticator.stop)
             authenticator.configure_curve(_DOMAIN, folder)
             self._socket = socket = stack.enter_context(context.socket(zmq.ROUTER))
-            _configure(socket, address, folder)
+            configure(socket, address, keys.key_pair(folder / "server.key_secret"))
+            socket.curve_server = True
+            # With a domain set, ZeroMQ refuses its first protocol, which has no greeting and no keys.
+            socket.zap_domain = _DOMAIN.encode()
             self._doorman = Doorman(socket)
             stack.callback(self._doorman.close)
             try:
@@ -88,15 +90,3 @@ def _connection_of(frame: zmq.Frame) -> int:
         return int(frame.get(_SRCFD))
     except zmq.ZMQError:  # ZeroMQ does not record it for a peer that was gone by the time it asked.
         return -1
-
-
-def _configure(socket: "zmq.Socket[bytes]", address: Address, folder: Path) -> None:
-    socket.linger = 0
-    socket.maxmsgsize = MAX_FRAME_BYTES
-    socket.rcvhwm = socket.sndhwm = QUEUED_MESSAGES
-    socket.handshake_ivl = 1000 * HANDSHAKE_S
-    socket.ipv6 = address.is_ipv6
-    # With a domain set, ZeroMQ refuses its first protocol, which has no greeting and no keys.
-    socket.zap_domain = _DOMAIN.encode()
-    socket.curve_publickey, socket.curve_secretkey = keys.key_pair(folder / "server.key_secret")
-    socket.curve_server = True

@@ -6,8 +6,8 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from twoam.wire.address import Address
-from twoam.wire.dialler import HANDSHAKE_S, REDIAL_S, Broken, Dialler
-from twoam.wire.frames import MAX_FRAME_BYTES, QUEUED_MESSAGES
+from twoam.wire.curve_options import configure
+from twoam.wire.dialler import REDIAL_S, Broken, Dialler
 from twoam.wire.monitor import watch
 
 # Plain integers: arithmetic on pyzmq's enums costs more than a system call.
@@ -18,15 +18,10 @@ _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 class CurveDialler(Dialler):
     def __init__(self, address: Address, key_pair: tuple[bytes, bytes], server_key: bytes) -> None:
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        socket.linger = 0
+        configure(socket, address, key_pair)
         socket.immediate = True
-        socket.sndhwm = socket.rcvhwm = QUEUED_MESSAGES
-        socket.maxmsgsize = MAX_FRAME_BYTES
         socket.reconnect_ivl = int(1000 * REDIAL_S)
         socket.connect_timeout = 2000  # After a partition, start afresh rather than wait out TCP's back-off.
-        socket.handshake_ivl = 1000 * HANDSHAKE_S
-        socket.ipv6 = address.is_ipv6
-        socket.curve_publickey, socket.curve_secretkey = key_pair
         socket.curve_serverkey = server_key
         self._socket, self._events = socket, watch(socket, _REFUSED | zmq.EVENT_DISCONNECTED)
         self._sent: zmq.Frame | None = None

@@ -60,8 +60,8 @@ class WebsocketServer:
         self._clients: dict[ServerConnection, None] = {}
         """The one that has been silent longest comes first."""
         try:
-            family = socket.AF_INET6 if parsed.is_ipv6 else socket.AF_INET
-            self._socket = socket.create_server((parsed.host, parsed.port), family=family)
+            family, place = parsed.for_socket()
+            self._socket = socket.create_server(place, family=family)
         except OSError as error:
             raise parsed.bind_error(str(error.strerror).partition(" (while")[0]) from None
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio skips it for a socket made so.
