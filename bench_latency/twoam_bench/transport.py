@@ -20,7 +20,7 @@ from twoam.cli import command
 from twoam.errors import TwoamError
 from twoam.messages import Array, Chunk, Command, Observation
 from twoam.spec import Contract
-from twoam_runtime import Policy, protocols
+from twoam_runtime import Policy, serve
 
 INSTALL_PEER = "to compare with openpi, run: pip install --no-deps openpi-client"
 WARM_UP_CALLS = 50
@@ -105,7 +105,7 @@ class _InstantPolicy(Policy):
 
 
 def _serve_twoam() -> None:
-    with closing(protocols.bind("twoam", "tcp://127.0.0.1:0")) as server:
+    with closing(serve.bind("twoam", "tcp://127.0.0.1:0")) as server:
         server.serve(_InstantPolicy(), lambda: print(server.address, flush=True))
 
 

@@ -22,7 +22,7 @@ from twoam_export.target import Target
 from twoam_model.checkpoint import Checkpoint
 from twoam_model.layers import weights_as
 from twoam_model.stages import TORCH_DTYPES, StageModule, cut, to_array, to_tensor
-from twoam_runtime.feed import Feeder
+from twoam_runtime.policy.feed import Feeder
 
 _GOLDEN_MARGIN = 3
 """Another device rounds differently, so it may be this many times as far from PyTorch as the gate's run was."""

@@ -14,7 +14,7 @@ from twoam.messages import Array
 from twoam_export.samples import Sample
 from twoam_model.layers import weights_as
 from twoam_model.model import ActionModel, Inputs
-from twoam_runtime.feed import Feeder
+from twoam_runtime.policy.feed import Feeder
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from twoam.spec import Contract
 from twoam_bench import latency, report
 from twoam_bench.cli import main
 from twoam_bench.workload import Workload
-from twoam_runtime import Policy, local
+from twoam_runtime import Policy
 from twoam_runtime.engines import memory
+from twoam_runtime.policy import local
 from twoam_runtime.run.tally import Tally
 
 MICRO = Path(__file__).parents[1] / "stored" / "version-1.twoam"
@@ -70,11 +71,11 @@ def test_an_injected_delay_shows_in_its_own_stage(monkeypatch, stage):
     clock, policy = Clock(), Policy.load(MICRO, threads=1)
     for module in (latency, local, memory):
         monkeypatch.setattr(module, "time", clock)
-    feeder = policy._feeder
+    feeder = policy._backend._feeder
     places = {"encode": (feeder, "views"), "transport": (policy, "predict"), "decode": (feeder.codec, "decode_actions")}
     if stage in places:
         monkeypatch.setattr(*places[stage], delayed(getattr(*places[stage])))
-    for steps in policy._engine._steps.values():
+    for steps in policy._backend._engine._steps.values():
         steps[:] = [(owner, delayed(step) if owner == stage else step) for owner, step in steps]
     workload = Workload(policy.contract)
     _, ms = latency.time_chunk(policy, workload.observation(), workload.command())

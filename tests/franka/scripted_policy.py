@@ -11,7 +11,7 @@ import numpy as np
 
 from twoam.messages import Chunk
 from twoam.spec import Contract
-from twoam_runtime import Policy, protocols
+from twoam_runtime import Policy, serve
 
 POINTING_DOWN = (1, 0, 0, 0)
 
@@ -39,4 +39,4 @@ class GoTo(Policy):
 if __name__ == "__main__":
     policy = GoTo()
     signal.signal(signal.SIGUSR1, lambda *_: setattr(policy, "poisoned", True))
-    protocols.bind("twoam", sys.argv[1], None).serve(policy, lambda: print("ready", flush=True))
+    serve.bind("twoam", sys.argv[1], None).serve(policy, lambda: print("ready", flush=True))

@@ -19,7 +19,7 @@ from twoam.errors import InputError
 from twoam.wire import keys as key_files
 from twoam.wire.frames import MAX_MESSAGE_BYTES
 from twoam.wire.listener import MAX_CLIENTS
-from twoam_runtime import protocols
+from twoam_runtime import serve
 
 openpi_client = pytest.importorskip("openpi_client.websocket_client_policy")
 vla_eval = pytest.importorskip("vla_eval.connection")
@@ -148,7 +148,7 @@ def test_with_keys_only_the_token_gets_in(protocol, ask, tmp_path):
 @pytest.mark.parametrize("protocol", ["vla-eval", "gr00t"])
 @pytest.mark.parametrize(("contract", "cause"), [({"action_space": "raw"}, "raw"), ({"rate_hz": 30}, "30 Hz")])
 def test_a_policy_that_cannot_act_as_libero_expects_is_never_ready(protocol, contract, cause):
-    server = protocols.bind(protocol, "tcp://127.0.0.1:0")
+    server = serve.bind(protocol, "tcp://127.0.0.1:0")
     with pytest.raises(InputError, match=cause):
         server.serve(Witness(**contract), lambda: pytest.fail("it said ready"))
     server.close()

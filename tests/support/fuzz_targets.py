@@ -23,7 +23,8 @@ from twoam.wire import frames, zmtp
 from twoam_agent import reply as vlm_reply
 from twoam_agent.dialect import Coordinates
 from twoam_agent.plan import Plan
-from twoam_runtime.protocols import gr00t, native, openpi, packing, vla_eval
+from twoam_runtime.protocols import native, packing
+from twoam_runtime.serve import gr00t, openpi, vla_eval
 
 SEEDS = Path(__file__).parents[1] / "fuzz" / "seeds"
 COMMAND = Command("pick up the bowl", grasp=(412, 655))
@@ -99,8 +100,8 @@ def peers(data):
     log, policy = logging.getLogger("twoam.wire.server"), Witness(horizon=2)
     log.addHandler(handler := _Bugs())
     try:
-        openpi.Session(policy).answer(data)
-        vla_eval.Session(policy).answer(data)
+        openpi.Conversation(policy).answer(data)
+        vla_eval.Conversation(policy).answer(data)
         gr00t.answer(policy, data)
         gr00t.answer(policy, data, "a token")
     finally:

@@ -8,7 +8,7 @@ import numpy as np
 
 from twoam import Chunk, Observation
 from twoam.spec import Contract
-from twoam_runtime import Policy, protocols
+from twoam_runtime import Policy, serve
 
 PATIENCE_S = 30
 DOWN = [0.4, -0.1, 0.3, 1, 0, 0, 0, 0.25]
@@ -59,7 +59,7 @@ def running(server, handler):
 
 
 def serving(policy, protocol="twoam", address="tcp://127.0.0.1:0", keys=None):
-    return running(protocols.bind(protocol, address, keys), policy)
+    return running(serve.bind(protocol, address, keys), policy)
 
 
 def eventually(condition):

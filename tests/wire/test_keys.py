@@ -7,7 +7,7 @@ from twoam import Command
 from twoam.errors import InputError
 from twoam.wire import Client, Server, Unreachable
 from twoam.wire.address import Address
-from twoam_runtime import protocols
+from twoam_runtime import serve
 from twoam_runtime.cli.keys import main
 
 
@@ -83,10 +83,10 @@ def test_what_counts_as_loopback(text, local):
     assert Address.parse(text, "tcp", "ipc").is_local == local
 
 
-@pytest.mark.parametrize("protocol", protocols.DEFAULT_ADDRESS)
+@pytest.mark.parametrize("protocol", serve.DEFAULT_ADDRESS)
 def test_no_server_binds_beyond_loopback_without_keys(protocol):
     with pytest.raises(InputError, match="twoam-keys"):
-        protocols.bind(protocol, "tcp://0.0.0.0:0")
+        serve.bind(protocol, "tcp://0.0.0.0:0")
 
 
 def test_no_client_connects_beyond_loopback_without_keys(monkeypatch):

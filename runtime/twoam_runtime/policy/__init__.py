@@ -1,14 +1,14 @@
 """One interface to the Action Model, wherever it runs."""
 
-from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
 from twoam.messages import Array, Chunk, Command, Observation
 from twoam.spec import Contract
+from twoam_runtime.policy.backend import Backend
 
 
-class Policy(ABC):
+class Policy:
     """Turns an observation and a command into a chunk of actions, and keeps nothing between calls."""
 
     contract: Contract
@@ -16,12 +16,16 @@ class Policy(ABC):
     """The engine, device and precision, in words."""
     bundle_hash: str
 
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.contract, self.description, self.bundle_hash = backend.contract, backend.description, backend.bundle_hash
+
     @staticmethod
     def load(bundle: str | Path, engine: str = "auto", threads: int | None = None) -> "Policy":
         """Run a bundle in this process. It is verified and warm when this returns."""
-        from twoam_runtime.local import LocalPolicy
+        from twoam_runtime.policy.local import LocalPolicy
 
-        return LocalPolicy(bundle, engine, threads)
+        return Policy(LocalPolicy(bundle, engine, threads))
 
     @staticmethod
     def connect(address: str, **options: Any) -> "Policy":
@@ -30,29 +34,29 @@ class Policy(ABC):
         The options are those of `RemotePolicy` and `OpenpiPolicy`.
         """
         if address.strip().lower().startswith("openpi"):
-            from twoam_runtime.remote_openpi import OpenpiPolicy
+            from twoam_runtime.policy.openpi import OpenpiPolicy
 
-            return OpenpiPolicy(address, **options)
-        from twoam_runtime.remote import RemotePolicy
+            return Policy(OpenpiPolicy(address, **options))
+        from twoam_runtime.policy.remote import RemotePolicy
 
-        return RemotePolicy(address, **options)
+        return Policy(RemotePolicy(address, **options))
 
-    @abstractmethod
     def predict(
         self, observation: Observation, command: Command, noise: Array | None = None, pinned: Array | None = None
     ) -> Chunk:
         """`noise` is drawn afresh unless given. `pinned` is up to `contract.max_pinned` actions to start with."""
+        return self._backend.predict(observation, command, noise, pinned)
 
-    @abstractmethod
     def see(self, observation: Observation) -> None:
         """Process the views before the command is known. A `predict` on the same views is then faster, and equal."""
+        self._backend.see(observation)
 
     def dropped(self) -> bool:
         """True once, if the connection to a remote policy broke after its last answer. It never waits."""
-        return False
+        return self._backend.dropped()
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self._backend.close()
 
     def __enter__(self) -> "Policy":
         return self

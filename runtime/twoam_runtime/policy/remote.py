@@ -10,16 +10,13 @@ from twoam import wire
 from twoam.errors import InputError
 from twoam.messages import Array, Chunk, Command, Observation, checked_floats
 from twoam.wire.errors import HungUp, blaming
-from twoam_runtime.policy import Policy
+from twoam_runtime.policy.backend import TIMEOUT_S, Backend
 from twoam_runtime.protocols.native import Describe, Description, Predict, Predicted, Reply, Request, See, Seen
 
 T = TypeVar("T")
 
-TIMEOUT_S = 20.0
-"""Enough for a 4B bundle to load, or to give a chunk on a small CPU."""
 
-
-class RemotePolicy(Policy):
+class RemotePolicy(Backend):
     """A call that fails raises `TwoamError`, and the next one reconnects.
 
     `keys` is a folder from twoam-keys. The server answers `urgent` clients first, which is meant for the robot's.

@@ -14,10 +14,10 @@ from twoam.spec import Contract, Count, Side
 from twoam.wire import keys as key_files
 from twoam.wire.address import Address
 from twoam.wire.errors import blaming
-from twoam_runtime.policy import Policy
+from twoam_runtime.policy.backend import TIMEOUT_S, Backend
+from twoam_runtime.policy.openpi_link import OpenpiLink
+from twoam_runtime.policy.remote import floats
 from twoam_runtime.protocols import libero, openpi, packing
-from twoam_runtime.protocols.openpi_link import OpenpiLink
-from twoam_runtime.remote import TIMEOUT_S, floats
 
 Wording = Annotated[str, Meta(pattern=r"(?s)(?=.*\{x\})(?=.*\{y\})")]
 
@@ -50,7 +50,7 @@ class Declaration(Settings, frozen=True, kw_only=True):
         return self.separator.join(parts)
 
 
-class OpenpiPolicy(Policy):
+class OpenpiPolicy(Backend):
     """`declaration` is a `Declaration` as a table. twoam-serve describes itself, and needs none.
 
     `keys` is a folder whose `token` is sent as the API key. `urgent` has no effect, as the protocol has no priorities.

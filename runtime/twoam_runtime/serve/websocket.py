@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import hmac
-import logging
 import socket
 import threading
 from collections.abc import Callable
@@ -23,10 +22,9 @@ from twoam.wire.address import Address
 from twoam.wire.frames import MAX_MESSAGE_BYTES
 from twoam.wire.listener import MAX_CLIENTS, STOP_CHECK_S
 from twoam_runtime.policy import Policy
+from twoam_runtime.protocols import QUIET_LOG
 
 MAX_FRAGMENTS = 1024
-# The library logs a traceback for every stranger who knocks, such as a probe that only opens the port.
-QUIET_LOG = logging.Logger(__name__, logging.CRITICAL)
 
 
 class Answer(NamedTuple):
@@ -34,8 +32,8 @@ class Answer(NamedTuple):
     then_close: bool = False
 
 
-class Session(Protocol):
-    """One client's conversation."""
+class Conversation(Protocol):
+    """The messages of one client, and what is kept between them."""
 
     def greeting(self) -> bytes | None: ...
 
@@ -48,14 +46,14 @@ class WebsocketServer:
         self,
         address: str,
         keys: str | Path | None,
-        open_session: Callable[[Policy], Session],
+        open_conversation: Callable[[Policy], Conversation],
         health: tuple[str, str],
     ) -> None:
         """`health` is the path that says the server is up, and its answer."""
         parsed = Address.parse(address, "ws", "tcp")._replace(scheme="ws")
         folder = key_files.require(parsed, keys)
         self._token = key_files.token(folder) if folder else None
-        self._open_session, self._health = open_session, health
+        self._open_conversation, self._health = open_conversation, health
         self._stopped = threading.Event()
         self._clients: dict[ServerConnection, None] = {}
         """The one that has been silent longest comes first."""
@@ -68,7 +66,7 @@ class WebsocketServer:
         self.address = str(parsed._replace(port=self._socket.getsockname()[1]))
 
     def serve(self, policy: Policy, ready: Callable[[], None] = lambda: None) -> None:
-        self._open_session(policy)  # It raises if the policy does not fit.
+        self._open_conversation(policy)  # It raises if the policy does not fit.
         # One worker, whose queue holds at most one message of each client, so they take turns.
         with ThreadPoolExecutor(1, "policy") as worker:
             asyncio.run(self._serve(policy, worker, ready))
@@ -83,7 +81,7 @@ class WebsocketServer:
         async def converse(client: ServerConnection) -> None:
             try:
                 with suppress(ConnectionClosed):
-                    await self._converse(client, self._open_session(policy), worker)
+                    await self._converse(client, self._open_conversation(policy), worker)
             finally:
                 self._clients.pop(client, None)
 
@@ -107,18 +105,18 @@ class WebsocketServer:
                 for client in self._clients:
                     client.transport.abort()  # A polite close would wait on those that do not read.
 
-    async def _converse(self, client: ServerConnection, session: Session, worker: ThreadPoolExecutor) -> None:
+    async def _converse(self, client: ServerConnection, conversation: Conversation, worker: ThreadPoolExecutor) -> None:
         self._clients[client] = None
         if len(self._clients) > MAX_CLIENTS:
             idlest = next(iter(self._clients))
             del self._clients[idlest]
             idlest.transport.abort()
-        if greeting := session.greeting():
+        if greeting := conversation.greeting():
             await client.send(greeting)
         while True:
             frame = await _receive(client)
             self._clients[client] = self._clients.pop(client, None)
-            answer = await asyncio.wrap_future(worker.submit(session.answer, frame))
+            answer = await asyncio.wrap_future(worker.submit(conversation.answer, frame))
             if answer.frame is not None:
                 await client.send(answer.frame)
             if answer.then_close:

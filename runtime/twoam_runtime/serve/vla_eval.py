@@ -11,7 +11,7 @@ from twoam.messages import Array, Command
 from twoam.wire.server import explain
 from twoam_runtime.policy import Policy
 from twoam_runtime.protocols import libero, packing
-from twoam_runtime.protocols.websocket import Answer, WebsocketServer
+from twoam_runtime.serve.websocket import Answer, WebsocketServer
 
 PROTOCOL_VERSION = 1
 
@@ -37,7 +37,7 @@ _HELLO = {
 }
 
 
-class Session:
+class Conversation:
     """The client takes one action a step, so the rest of a chunk waits here."""
 
     def __init__(self, policy: Policy) -> None:
@@ -90,4 +90,4 @@ def _reply(kind: str, payload: dict[str, Any], seq: int) -> Answer:
 
 
 def bind(address: str, keys: str | Path | None) -> WebsocketServer:
-    return WebsocketServer(address, keys, Session, health=("/health", '{"status": "ok"}\n'))
+    return WebsocketServer(address, keys, Conversation, health=("/health", '{"status": "ok"}\n'))

@@ -18,8 +18,7 @@ from twoam.wire.address import Address
 from twoam.wire.errors import blaming
 from twoam.wire.frames import MAX_MESSAGE_BYTES, check_size
 from twoam.wire.server import MAX_ERROR_CHARS
-from twoam_runtime.protocols import openpi, packing
-from twoam_runtime.protocols.websocket import QUIET_LOG
+from twoam_runtime.protocols import QUIET_LOG, openpi, packing
 
 
 class OpenpiLink:

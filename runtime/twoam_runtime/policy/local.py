@@ -12,11 +12,11 @@ from twoam.graphs import HOST_OUTPUT, Pass
 from twoam.messages import Array, Chunk, Command, Observation, checked_floats
 from twoam.prompt import PromptEncoder
 from twoam_runtime.engines import open_engine
-from twoam_runtime.feed import Feeder
-from twoam_runtime.policy import Policy
+from twoam_runtime.policy.backend import Backend
+from twoam_runtime.policy.feed import Feeder
 
 
-class LocalPolicy(Policy):
+class LocalPolicy(Backend):
     def __init__(self, bundle: str | Path, engine: str = "auto", threads: int | None = None) -> None:
         self.bundle = Bundle.open(bundle)
         manifest = self.bundle.manifest
