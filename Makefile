@@ -44,6 +44,7 @@ test-quantiser: .venv/.dev
 	$(PYTEST) -m slow -s tests/export/test_quantiser.py
 
 test-protections: .venv/.dev
+	$(PYTEST) -m slow tests/protections
 	OMP_NUM_THREADS=1 $(BIN)/python tests/protections/run.py
 
 fuzz: .venv/.dev

@@ -6,8 +6,8 @@ from msgspec import field
 from msgspec.structs import replace
 
 from twoam.config import Settings
+from twoam.grip import Grip
 from twoam.messages import Point
-from twoam_agent.hand import Hand
 from twoam_agent.plan import Kind, Plan, kind_of
 
 NEAR = 60.0
@@ -26,7 +26,7 @@ class Ledger(Settings, frozen=True):
     retries: int = 0
     misses: int = 0
     """Rounds in which the current stage was confirmed not to be reached."""
-    hand: Hand = Hand()
+    hand: Grip = Grip()
     sightings: dict[int, tuple[Point, ...]] = field(default_factory=dict)
     """The latest points reported for each pick's object and each place's destination."""
 
@@ -104,12 +104,12 @@ class Ledger(Settings, frozen=True):
         """For the operator. A stage starts with `[x]` when confirmed, `[>]` when current and `[ ]` when to come."""
         count = len(self.plan.stages)
         passed = count if self.finished else self.passed % count
-        tally = f"{self.repetitions} of {self.plan.repeat} repetitions"
+        metrics = f"{self.repetitions} of {self.plan.repeat} repetitions"
         if self.plan.repeat == 1:
-            tally = f"{self.passed} of {count} stages"
+            metrics = f"{self.passed} of {count} stages"
         marks = [">" if i == self.index and not self.finished else "x" if i < passed else " " for i in range(count)]
         stages = [f"[{mark}] {stage}" for mark, stage in zip(marks, self.plan.stages, strict=True)]
-        return (f"{tally} confirmed" + (f", {self.retries} tried again" if self.retries else ""), *stages)
+        return (f"{metrics} confirmed" + (f", {self.retries} tried again" if self.retries else ""), *stages)
 
     def _entered(self) -> "Ledger":
         return replace(self, misses=0, hand=self.hand.afresh())

@@ -1,25 +1,6 @@
-"""Camera frames as JPEGs."""
+"""Parts of a camera frame, for a closer look."""
 
-import io
-
-from PIL import Image
-
-from twoam.images import resize
 from twoam.messages import POINT_RANGE, Array, Point
-
-
-def fitted(image: Array, side: int) -> tuple[int, int]:
-    """The width and height of `image` once its longer side is `side`."""
-    height, width = image.shape[:2]
-    return max(1, round(width * side / max(height, width))), max(1, round(height * side / max(height, width)))
-
-
-def jpeg(image: Array, side: int | None = None) -> bytes:
-    if side is not None:
-        image = resize(image, fitted(image, side)[::-1])
-    buffer = io.BytesIO()
-    Image.fromarray(image).save(buffer, "JPEG", quality=88)
-    return buffer.getvalue()
 
 
 def close_up(image: Array, centre: Point | None, fraction: float) -> Array:

@@ -9,16 +9,17 @@ from msgspec.structs import replace
 
 from twoam.config import convert
 from twoam.errors import InputError, TwoamError
+from twoam.grip import Grip
+from twoam.images import fitted, jpeg
 from twoam.messages import HINTS, Command, Point, check_text
 from twoam.steering import AgentView, Decision
 from twoam_agent import prompt
 from twoam_agent.client import BadReply, Busy, VlmClient
 from twoam_agent.dialect import Coordinates
-from twoam_agent.hand import Hand
 from twoam_agent.ledger import MISSES_BEFORE_RETRY, SIGHTINGS, Ledger
 from twoam_agent.memory import Memory, Store
 from twoam_agent.options import VlmOptions
-from twoam_agent.pictures import close_up, fitted, jpeg
+from twoam_agent.pictures import close_up
 from twoam_agent.plan import Plan, kind_of
 from twoam_agent.reply import Reply, parse, schema
 
@@ -81,7 +82,7 @@ class _Round:
 
     def run(self) -> Command | None:
         ledger = self.memory.ledger
-        hand = (Hand() if ledger is None else ledger.hand).after(self._view.state, self._view.frame)
+        hand = (Grip() if ledger is None else ledger.hand).after(self._view.state, self._view.frame)
         if ledger is not None:
             command = self._follow(*self._report(replace(ledger, hand=hand)))
         else:
@@ -92,7 +93,7 @@ class _Round:
             self.memory = replace(self.memory, subtask=command.subtask).noting(f"Commanded: {command.subtask}")
         return command
 
-    def _without_plan(self, hand: Hand) -> Command | None:
+    def _without_plan(self, hand: Grip) -> Command | None:
         """Ask for a plan along with the command. A VLM that never gives one steers directly, as in the paper."""
         if self.memory.gripping and hand.released:
             releases = self.memory.releases + 1

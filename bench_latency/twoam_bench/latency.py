@@ -18,7 +18,7 @@ from twoam.messages import Chunk, Command, Observation
 from twoam.wire.address import free_port
 from twoam_bench.workload import Workload
 from twoam_runtime import Policy
-from twoam_runtime.run.supervisor import Child
+from twoam_runtime.supervisor import Child
 
 if TYPE_CHECKING:
     from twoam_bench.stock import Stock

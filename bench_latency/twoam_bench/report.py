@@ -17,10 +17,10 @@ from twoam.bundle import Bundle
 from twoam.messages import Array
 from twoam.spec import Contract
 from twoam_bench.latency import COMPILED, INSIDE, NEW_COMMAND, STAGES, STOCK, WHOLE, Measurements
+from twoam_runtime.control.metrics import Metrics
 from twoam_runtime.doctor.machine import Machine
 from twoam_runtime.engines.gpu import find_gpu
 from twoam_runtime.run.config import Config
-from twoam_runtime.run.tally import Tally
 
 MAX_LATENESS_MS = 2.0
 _PERCENTILES = {"p50": 50, "p95": 95, "p99": 99, "max": 100}
@@ -46,7 +46,7 @@ class Report(msgspec.Struct, kw_only=True):
 
 
 def make_report(
-    bundle: Bundle, frame_size: tuple[int, int], found: Measurements, wire_us: Mapping[str, Array], loop: Tally | None
+    bundle: Bundle, frame_size: tuple[int, int], found: Measurements, wire_us: Mapping[str, Array], loop: Metrics | None
 ) -> Report:
     order = [*STAGES, INSIDE, WHOLE, NEW_COMMAND, STOCK, COMPILED]
     rows = {name: _spread(found.ms[name]) for name in order if name in found.ms}
@@ -83,7 +83,7 @@ def budget_ms(contract: Contract) -> float:
     return 1e3 * contract.horizon / contract.rate_hz / 2
 
 
-def judge(contract: Contract, p99_ms: float, loop: Tally | None) -> tuple[bool, str]:
+def judge(contract: Contract, p99_ms: float, loop: Metrics | None) -> tuple[bool, str]:
     budget = budget_ms(contract)
     faults = [f"a chunk takes {p99_ms:.1f} ms at p99, and half a chunk is {budget:.0f} ms"] if p99_ms > budget else []
     if loop is not None and loop.starved:

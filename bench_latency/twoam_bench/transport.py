@@ -21,6 +21,7 @@ from twoam.errors import TwoamError
 from twoam.messages import Array, Chunk, Command, Observation
 from twoam.spec import Contract
 from twoam_runtime import Policy, serve
+from twoam_runtime.policy.backend import Backend
 
 INSTALL_PEER = "to compare with openpi, run: pip install --no-deps openpi-client"
 WARM_UP_CALLS = 50
@@ -88,7 +89,7 @@ def _child(*arguments: str) -> Iterator[str]:
             child.terminate()
 
 
-class _InstantPolicy(Policy):
+class _InstantPolicy(Backend):
     contract, description, bundle_hash = Contract(image_size=(256, 256)), "no model", ""
 
     def predict(
@@ -106,7 +107,7 @@ class _InstantPolicy(Policy):
 
 def _serve_twoam() -> None:
     with closing(serve.bind("twoam", "tcp://127.0.0.1:0")) as server:
-        server.serve(_InstantPolicy(), lambda: print(server.address, flush=True))
+        server.serve(Policy(_InstantPolicy()), lambda: print(server.address, flush=True))
 
 
 async def _serve_openpi() -> None:

@@ -1,10 +1,14 @@
 """Camera frames to the pixels that the model sees. Training and serving share it."""
 
+import io
+
 import numpy as np
 from PIL import Image
 
 from twoam.messages import Array
 from twoam.spec import Spec
+
+JPEG_QUALITY = 90
 
 
 def resize(image: Array, size: tuple[int, int]) -> Array:
@@ -20,3 +24,18 @@ def encode_view(image: Array, spec: Spec) -> Array:
     if spec.resize_via is not None:
         image = resize(image, spec.resize_via)
     return resize(image, spec.contract.image_size)
+
+
+def fitted(image: Array, side: int) -> tuple[int, int]:
+    """The width and height of `image` once its longer side is `side`."""
+    height, width = image.shape[:2]
+    return max(1, round(width * side / max(height, width))), max(1, round(height * side / max(height, width)))
+
+
+def jpeg(image: Array, side: int | None = None) -> bytes:
+    """`side` is what the longer side is resized to."""
+    if side is not None:
+        image = resize(image, fitted(image, side)[::-1])
+    buffer = io.BytesIO()
+    Image.fromarray(image).save(buffer, "JPEG", quality=JPEG_QUALITY)
+    return buffer.getvalue()

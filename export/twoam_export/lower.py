@@ -12,7 +12,7 @@ from twoam.bundle import Device
 from twoam_export import cpu_functions
 from twoam_export.calibrate import Smoothing
 from twoam_export.formats import Format
-from twoam_export.products import Builder, CpuBuilder, GpuBuilder, Matrix
+from twoam_export.matmul import Builder, CpuBuilder, GpuBuilder, Matrix
 from twoam_export.trace import DOMAIN
 from twoam_runtime.engines import vnni
 

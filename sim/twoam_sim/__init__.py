@@ -1,1 +1,1 @@
-"""LIBERO as a twoam robot, with the LIBERO-Mem tasks, a scripted teacher and Agent, and evaluation."""
+"""LIBERO as a twoam robot, with the LIBERO-Mem tasks, a scripted Agent, and evaluation."""

@@ -21,8 +21,8 @@ from twoam.steering import Agent
 from twoam.video import VideoWriter, draw_views
 from twoam_runtime import Policy
 from twoam_runtime.control.rules import Pacing
+from twoam_runtime.control.tick import Tick
 from twoam_runtime.run.episode import run_episode
-from twoam_runtime.run.loop import Tick
 from twoam_sim.physics import RATE_HZ, Simulation
 from twoam_sim.render import CAMERAS, render
 from twoam_sim.robot import LiberoOptions, LiberoWorld
@@ -122,7 +122,7 @@ def play(
             if not outputs.paused and world.steps % VIDEO_EVERY == 0:
                 footage.append((world.simulation.flat_state, outputs.command, world.score.credited))
 
-        tally = run_episode(
+        metrics = run_episode(
             world,
             SeededPolicy(policy, np.random.default_rng([options.seed, task, episode, 1])),
             agent or plugins.find("agent", conditions.agent)(agent_options),
@@ -138,8 +138,8 @@ def play(
         episode=episode,
         score=world.score,
         done_step=next(iter(done_steps), None),
-        starved_ticks=tally.starved,
-        fault=next(iter(tally.faults), None),
+        starved_ticks=metrics.starved,
+        fault=next(iter(metrics.faults), None),
     )
     return outcome, footage
 

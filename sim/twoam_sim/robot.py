@@ -13,7 +13,7 @@ from twoam import pose
 from twoam.config import Settings, convert
 from twoam.messages import Array
 from twoam_runtime.cameras import Frame
-from twoam_runtime.limits import Limits
+from twoam_runtime.control.limits import Limits
 from twoam_runtime.robots import Reading, RobotInfo
 from twoam_sim.frames import TABLE_Z
 from twoam_sim.layouts import start_at_random, unseen_layout

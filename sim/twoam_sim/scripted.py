@@ -11,8 +11,7 @@ from twoam.config import Settings, convert
 from twoam.errors import InputError
 from twoam.messages import POINT_RANGE, Command, Point
 from twoam.steering import AgentView, Decision
-from twoam_sim.tasks import CENTER, Move, Task, find_task, kind_of
-from twoam_sim.teacher import Goal
+from twoam_sim.tasks import CENTER, Goal, Move, Task, find_task, kind_of
 from twoam_sim.truth import Truth
 
 CAVEAT = "The scripted Agent reads simulator truth, which is not the paper's deployment contract."

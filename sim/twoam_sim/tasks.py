@@ -34,6 +34,13 @@ class Region(NamedTuple):
 CENTER_REGION = Region(-0.10, -0.17, 0.25, 0.20)
 
 
+class Goal(NamedTuple):
+    """Pick `item` up; put what is held at `place`; or, with both, do the whole move. With neither, stay."""
+
+    item: str | None = None
+    place: str | None = None
+
+
 class Move(NamedTuple):
     """A subgoal: `item` is on a plate, in a basket, or at the centre of the table."""
 

@@ -80,11 +80,11 @@ def test_a_vlm_that_misreports_does_as_well_as_the_scripted_agent(starter_bundle
                         server.answer = Oracle(
                             lambda world=world: sight(world.truth(), world.task.number), 0.1, 0.05, 100 * task + episode
                         )
-                        tally = run_episode(world, policy, agent, see_early=False)
+                        metrics = run_episode(world, policy, agent, see_early=False)
                         strict[name, task] += world.score.strict
                         relaxed[name] += world.score.relaxed
                         requests[name] += len(server.requests)
-                        rounds[name] += len(tally.ms["Agent round"])
+                        rounds[name] += len(metrics.ms["Agent round"])
 
     totals = {name: sum(strict[name, task] for task in tasks) for name in names}
     for name in names:

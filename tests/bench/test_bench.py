@@ -9,9 +9,9 @@ from twoam_bench import latency, report
 from twoam_bench.cli import main
 from twoam_bench.workload import Workload
 from twoam_runtime import Policy
+from twoam_runtime.control.metrics import Metrics
 from twoam_runtime.engines import memory
 from twoam_runtime.policy import local
-from twoam_runtime.run.tally import Tally
 
 MICRO = Path(__file__).parents[1] / "stored" / "version-1.twoam"
 
@@ -47,7 +47,7 @@ def test_check_fails_when_the_rate_does_not_hold(monkeypatch, capsys):
     [(400, 0, 2, True), (401, 0, 0, False), (9, 1, 0, False), (9, 0, 2.1, False)],
 )
 def test_the_verdict(p99_ms, starved, late_ms, holds):
-    loop = Tally()
+    loop = Metrics()
     loop.starved = starved
     loop.ms["tick lateness"].add(late_ms)
     assert report.judge(Contract(image_size=(64, 64)), p99_ms, loop)[0] == holds

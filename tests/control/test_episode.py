@@ -11,9 +11,9 @@ from twoam_runtime.run.episode import run_episode
 @pytest.mark.parametrize("see_early", [True, False])
 def test_lockstep_is_one_round_then_one_chunk_and_renders_only_for_those(see_early):
     world, policy, agent = World(64), Scripted(), Says()
-    tally = run_episode(world, policy, agent, see_early=see_early)
+    metrics = run_episode(world, policy, agent, see_early=see_early)
     assert [view.frame for view in agent.views] == [0, 16, 32, 48]
-    assert tally.modes == {"moving": 64} and world.steps == 64
+    assert metrics.modes == {"moving": 64} and world.steps == 64
     assert [camera.fetches for camera in world.cameras] == [4, 4]
     assert len(policy.seen) == 4 * see_early
     for index, (observation, _, _) in enumerate(policy.requests):
@@ -66,11 +66,11 @@ def test_a_broken_policy_is_an_error_and_not_a_score():
 
 def test_after_a_fault_the_arm_stands_to_the_horizon():
     world = World(64)
-    tally = run_episode(world, Scripted(lambda state: along_y(state) * np.nan), Says())
-    assert "NaN" in tally.faults[0] and world.steps == 64 and not world.sent
+    metrics = run_episode(world, Scripted(lambda state: along_y(state) * np.nan), Says())
+    assert "NaN" in metrics.faults[0] and world.steps == 64 and not world.sent
 
 
 def test_delays_in_real_time_are_simulated_time():
-    tally = run_episode(World(64), Scripted(), Says(), Pacing(), policy_delay_s=0.3, agent_delay_s=0.5)
-    assert tally.modes == {"holding": 16, "moving": 48}
-    assert tally.ms["policy round trip"].percentile(50) >= 300
+    metrics = run_episode(World(64), Scripted(), Says(), Pacing(), policy_delay_s=0.3, agent_delay_s=0.5)
+    assert metrics.modes == {"holding": 16, "moving": 48}
+    assert metrics.ms["policy round trip"].percentile(50) >= 300

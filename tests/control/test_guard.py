@@ -6,9 +6,10 @@ from support.rig import START, Rig, Scripted, along_y
 from support.runs import broken_limits
 from twoam.errors import InputError
 from twoam.spec import Contract
-from twoam_runtime.control import check_fit, guard
-from twoam_runtime.limits import Limits
+from twoam_runtime.control import guard
+from twoam_runtime.control.limits import Limits
 from twoam_runtime.robots import RobotInfo
+from twoam_runtime.robots.fit import check_fit
 
 LIMITS, CONTRACT = Limits(), Contract(image_size=(32, 32))
 MIDDLE = np.array([0.5, 0, 0.35, 1, 0, 0, 0, 0.0])

@@ -9,8 +9,8 @@ from support.runs import broken_limits
 from twoam import Command
 from twoam.errors import InputError
 from twoam.wire import RemoteError, Unreachable
+from twoam_runtime.control.limits import Limits
 from twoam_runtime.control.rules import Pacing
-from twoam_runtime.limits import Limits
 
 LOOSE = Limits(
     speed_m_s=50,

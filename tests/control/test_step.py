@@ -15,7 +15,7 @@ from twoam.steering import Decision
 from twoam.wire import Unreachable
 from twoam_runtime import control
 from twoam_runtime.recording.format import Step, encode_step
-from twoam_runtime.run.workers import ThreadWorker
+from twoam_runtime.workers import ThreadWorker
 
 POINTED = Command("go", grasp=(100, 200), move=(300, 400))
 
@@ -223,8 +223,8 @@ def test_home_stops_the_arm_first_and_a_failure_latches():
 
 def test_the_loop_ticks_on_while_the_arm_homes_and_hold_interrupts_it():
     stopped = threading.Event()
-    with closing(ThreadWorker("chores")) as chores:
-        rig = Rig(start_held=True, chores=chores)
+    with closing(ThreadWorker("routines")) as routines:
+        rig = Rig(start_held=True, routines=routines)
         rig.arm.home, rig.arm.stop = lambda: rig.arm.calls.append("home") or stopped.wait(60), stopped.set
         assert {output.reason for output in rig.run(20, press=["home", "home", "resume"])} == {"resetting or homing"}
         rig.run(press=["hold"])

@@ -14,8 +14,8 @@ from twoam.config import convert
 from twoam_agent.options import VlmOptions
 from twoam_runtime.cameras.usb import UsbSettings
 from twoam_runtime.cli.doctor import main
+from twoam_runtime.control.limits import Limits
 from twoam_runtime.doctor import rig, write_starter
-from twoam_runtime.limits import Limits
 from twoam_runtime.robots.franka.settings import FrankaSettings
 from twoam_runtime.run import config
 

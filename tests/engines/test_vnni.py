@@ -56,11 +56,11 @@ def fenced(array):
 
 
 def by_kernels(path, x, outputs, threads=2):
-    from twoam_runtime.engines.vnni.session import Session
+    from twoam_runtime.engines.vnni.session import NativeSession
 
     x, y = fenced(x), fenced(np.zeros((*x.shape[:-1], outputs), np.float32))
     sides = ({name: Window(array.ctypes.data, array.shape, "float32")} for name, array in (("x", x), ("y", y)))
-    Session(path, threads, {}).bind(*sides)()
+    NativeSession(path, threads, {}).bind(*sides)()
     return y
 
 

@@ -11,8 +11,8 @@ from scipy.spatial.transform import Rotation
 from support.cameras import wait_until
 from twoam.errors import InputError, TwoamError
 from twoam_runtime.robots.franka import open_robot
-from twoam_runtime.robots.franka.glide import Glide
-from twoam_runtime.robots.franka.hand import Hand
+from twoam_runtime.robots.franka.gripper import Gripper
+from twoam_runtime.robots.franka.interpolator import Interpolator
 
 PERIOD_S = 0.05
 
@@ -35,34 +35,36 @@ def test_bad_settings_are_refused_before_connecting(options, message, monkeypatc
         open_robot(options, time.monotonic)
 
 
-def test_a_glide_is_continuous_and_never_outruns_its_targets_however_the_ticks_jitter():
+def test_the_reference_is_continuous_and_never_outruns_its_targets_however_the_ticks_jitter():
     random = np.random.default_rng(0)
     position, rotation = np.zeros(3), Rotation.random(random_state=0)
-    glide = Glide(np.r_[position, rotation.as_quat()], PERIOD_S)
+    interpolator = Interpolator(np.r_[position, rotation.as_quat()], PERIOD_S)
     times_s, places = np.arange(0, 5.5, 0.005), []
     arrivals_s = list(np.sort(np.arange(100) * PERIOD_S + random.uniform(0, 0.045, 100)))
     for time_s in times_s:
         while arrivals_s and arrivals_s[0] <= time_s:
             step, turn = (vector / np.linalg.norm(vector) * PERIOD_S for vector in random.normal(1, 0.5, (2, 3)))
             position, rotation = position + 0.25 * step, Rotation.from_rotvec(turn) * rotation
-            glide.aim(np.r_[position, rotation.as_quat() * random.choice([-1, 1])], arrivals_s.pop(0))
-        places.append(glide.at(time_s)[0])
+            interpolator.aim(np.r_[position, rotation.as_quat() * random.choice([-1, 1])], arrivals_s.pop(0))
+        places.append(interpolator.at(time_s)[0])
     places = np.array(places)
     rotations = Rotation.from_quat(places[:, 3:])
     assert np.linalg.norm(np.diff(places[:, :3], axis=0), axis=1).max() <= 0.25 * 0.005 + 1e-9
     assert (rotations[1:] * rotations[:-1].inv()).magnitude().max() <= 1.0 * 0.005 + 1e-9
     assert places[-1, :3] == pytest.approx(position) and (rotations[-1] * rotation.inv()).magnitude() < 1e-9
-    assert not glide.at(times_s[-1])[1].any()
+    assert not interpolator.at(times_s[-1])[1].any()
 
 
-def test_a_glide_arrives_as_the_next_target_is_due():
-    glide = Glide(np.array([0, 0, 0, 0, 0, 0, 1.0]), PERIOD_S)
-    glide.aim(np.array([0.01, 0, 0, 0, 0, 0, 1.0]), 7.0)
-    assert [glide.at(7 + s)[0][0] for s in (0, 0.025, 0.05, 1)] == pytest.approx([0, 0.005, 0.01, 0.01])
-    assert glide.at(7.025)[1][0] == pytest.approx([0.2, 0, 0]) and glide.acceleration_m_s2 == pytest.approx([4, 0, 0])
+def test_the_reference_arrives_as_the_next_target_is_due():
+    interpolator = Interpolator(np.array([0, 0, 0, 0, 0, 0, 1.0]), PERIOD_S)
+    interpolator.aim(np.array([0.01, 0, 0, 0, 0, 0, 1.0]), 7.0)
+    assert [interpolator.at(7 + s)[0][0] for s in (0, 0.025, 0.05, 1)] == pytest.approx([0, 0.005, 0.01, 0.01])
+    assert interpolator.at(7.025)[1][0] == pytest.approx(
+        [0.2, 0, 0]
+    ) and interpolator.acceleration_m_s2 == pytest.approx([4, 0, 0])
 
 
-class Gripper:
+class Device:
     """Each command blocks until the test lets it finish."""
 
     def __init__(self, width_m=0.08, max_width_m=0.08):
@@ -87,7 +89,7 @@ def hand_on():
 
     def build(gripper):
         grippers.append(gripper)
-        return Hand(gripper, 40)
+        return Gripper(gripper, 40)
 
     yield build
     for gripper in grippers:
@@ -95,7 +97,7 @@ def hand_on():
 
 
 def test_the_hand_ignores_wavering_and_carries_out_only_the_newest_wish(hand_on):
-    hand = hand_on(gripper := Gripper())
+    hand = hand_on(gripper := Device())
     hand.want(1.0)
     wait_until(lambda: gripper.calls == ["grasp"])
     for closure in (0.0, 1.0, 0.45, 0.55, 0.41):  # None of these waits for the grasp.
@@ -110,7 +112,7 @@ def test_the_hand_ignores_wavering_and_carries_out_only_the_newest_wish(hand_on)
 
 
 def test_the_hand_keeps_a_wide_object_when_told_to_stay_and_forgets_a_wish_on_stop(hand_on):
-    hand = hand_on(gripper := Gripper(width_m=0.06))
+    hand = hand_on(gripper := Device(width_m=0.06))
     hand.want(hand.closure)
     time.sleep(0.1)
     assert gripper.calls == []
@@ -125,8 +127,8 @@ def test_the_hand_keeps_a_wide_object_when_told_to_stay_and_forgets_a_wish_on_st
 
 def test_a_failed_or_uncalibrated_hand_is_reported(hand_on):
     with pytest.raises(TwoamError, match="not calibrated"):
-        hand_on(Gripper(max_width_m=0.0))
-    hand = hand_on(gripper := Gripper())
+        hand_on(Device(max_width_m=0.0))
+    hand = hand_on(gripper := Device())
     gripper.move = lambda *_: 1 / 0
     hand.want(0.0)
     assert isinstance(wait_until(lambda: hand.error), ZeroDivisionError)

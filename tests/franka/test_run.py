@@ -16,7 +16,7 @@ from support.runs import Run, audit, module, only_recording
 from twoam import wire
 from twoam.messages import Command
 from twoam.steering import AgentView, Decision
-from twoam_runtime.limits import Limits
+from twoam_runtime.control.limits import Limits
 from twoam_runtime.recording.reader import Recording
 
 pytestmark = pytest.mark.franka

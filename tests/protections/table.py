@@ -127,7 +127,7 @@ FAULTS = {
             "export/test_gate.py::test_activations_beyond_fp16s_range_pass_in_bf16",
         ),
         Removal(
-            f"{RUNTIME}local.py",
+            f"{RUNTIME}policy/local.py",
             "if not np.isfinite(normalised).all()",
             "if False",
             "engines/test_engines.py::test_a_bad_request_is_named_and_the_next_is_served",
@@ -207,7 +207,7 @@ FAULTS = {
     ],
     "the gripper blocks the arm": [
         Removal(
-            f"{RUNTIME}robots/franka/hand.py",
+            f"{RUNTIME}robots/franka/gripper.py",
             "self._changed.notify()",
             "self._changed.notify(), self._wanted != self._closed and self._obey()",
             "franka/test_run.py::test_pick_and_place_lands_within_1_cm_and_the_slow_gripper_delays_no_tick",
@@ -327,7 +327,7 @@ FAULTS = {
     ],
     "the first inference takes seconds": [
         Removal(
-            f"{RUNTIME}local.py",
+            f"{RUNTIME}policy/local.py",
             "            self._replay_golden()",
             "            pass",
             "core/test_bundle.py::test_an_engine_that_misses_the_golden_sample_never_serves",

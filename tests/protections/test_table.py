@@ -1,4 +1,4 @@
-"""`make test-protections` takes ten minutes, so this keeps its table in step with the code between runs."""
+"""The quick first step of `make test-protections`: whether its table still matches the source."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from protections.table import FAULTS
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_protection_and_its_test_are_still_there(fault):
     for removal in FAULTS[fault]:

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from twoam.errors import InputError
-from twoam_runtime.limits import Limits
+from twoam_runtime.control.limits import Limits
 from twoam_runtime.run import config
 
 FILE = """

@@ -26,8 +26,8 @@ from twoam_runtime.recording import Recording
 from twoam_runtime.recording.replay import replay
 from twoam_runtime.robots.ideal import IdealArm
 from twoam_runtime.run.config import without_secrets
-from twoam_runtime.run.supervisor import Child
 from twoam_runtime.run.timing import measure_loop
+from twoam_runtime.supervisor import Child
 
 
 def records(folder):
@@ -235,5 +235,5 @@ def test_a_mistake_ends_in_its_cause_and_remedy(arguments, config, message, serv
 
 @pytest.mark.timing
 def test_ticks_are_on_time_while_the_policy_and_the_recorder_are_busy(starter_bundle):
-    tally = measure_loop(starter_bundle, seconds=30)
-    assert tally.ms["tick lateness"].percentile(99) <= 2 and tally.starved == 0
+    metrics = measure_loop(starter_bundle, seconds=30)
+    assert metrics.ms["tick lateness"].percentile(99) <= 2 and metrics.starved == 0

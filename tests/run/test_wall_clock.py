@@ -9,13 +9,13 @@ import pytest
 
 from support.rig import Arm, Camera, Says, Scripted, along_y
 from support.runs import broken_limits
+from twoam_runtime.clock import WallClock
 from twoam_runtime.control import Rules
+from twoam_runtime.control.metrics import Histogram, Metrics
 from twoam_runtime.run import clock
-from twoam_runtime.run.clock import WallClock
 from twoam_runtime.run.loop import Loop, Peers
 from twoam_runtime.run.priority import Priority
-from twoam_runtime.run.tally import Histogram, Tally
-from twoam_runtime.run.workers import ThreadWorker
+from twoam_runtime.workers import ThreadWorker
 
 
 def run_for(ticks, policy_s, agent_s):
@@ -27,27 +27,27 @@ def run_for(ticks, policy_s, agent_s):
         time.sleep(agent_s if agent.views else 0)
         return Says.decide(agent, view)
 
-    policy, agent, arm, tally = Scripted(plan), Says(ttl_s=15), Arm(time.monotonic, gain=0.3), Tally()
+    policy, agent, arm, metrics = Scripted(plan), Says(ttl_s=15), Arm(time.monotonic, gain=0.3), Metrics()
     agent.decide = decide
     rules = Rules(contract=policy.contract, limits=arm.info.limits, start_held=False)
     with closing(ThreadWorker("policy")) as policy_worker, closing(ThreadWorker("agent")) as agent_worker:
         peers, cameras = Peers(policy, policy_worker, agent, agent_worker), [Camera(time.monotonic)] * 2
         with closing(Priority(True, print)) as priority:
-            watchers = [lambda tick: tally.add(tick.record), priority.watch]
+            watchers = [lambda tick: metrics.add(tick.record), priority.watch]
             loop, began = Loop(rules, arm, cameras, peers, WallClock(), watchers=watchers), time.monotonic()
-            loop.run(lambda _: tally.ticks == ticks)
-            return tally, arm, time.monotonic() - began
+            loop.run(lambda _: metrics.ticks == ticks)
+            return metrics, arm, time.monotonic() - began
 
 
 @pytest.mark.timing
 @pytest.mark.parametrize(("policy_s", "agent_s"), [(0, 5), (0.2, 600), (0.38, 0), (0.8, 5), (1.6, 0)])
 def test_ticks_keep_their_deadlines_however_slow_the_peers_are(policy_s, agent_s):
-    tally, arm, elapsed_s = run_for(120, policy_s, agent_s)
+    metrics, arm, elapsed_s = run_for(120, policy_s, agent_s)
     assert elapsed_s == pytest.approx(6, abs=0.03)
-    assert tally.ms["tick lateness"].percentile(99) <= 2
-    assert tally.ms["control step"].percentile(50) < 1
-    assert (tally.starved == 0) == (policy_s < 0.4)
-    assert tally.modes["moving"] > 30 and broken_limits(arm.sent, arm.info.limits) == []
+    assert metrics.ms["tick lateness"].percentile(99) <= 2
+    assert metrics.ms["control step"].percentile(50) < 1
+    assert (metrics.starved == 0) == (policy_s < 0.4)
+    assert metrics.modes["moving"] > 30 and broken_limits(arm.sent, arm.info.limits) == []
 
 
 def test_small_delays_do_not_add_up_and_a_long_one_is_not_caught_up(monkeypatch):

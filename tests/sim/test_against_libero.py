@@ -11,13 +11,13 @@ import pytest
 from twoam import pose
 from twoam.codec import LIBERO_STEP_M, LIBERO_STEP_RAD, absolute_actions, libero_delta_features
 from twoam.libero import state_from_libero
-from twoam_sim import teacher
 from twoam_sim.controller import HOME_RAD
 from twoam_sim.layouts import start_at_random
 from twoam_sim.physics import Simulation
 from twoam_sim.render import AGENT_VIEW, WRIST_VIEW, render
 from twoam_sim.scripted import Script
 from twoam_sim.tasks import TASKS
+from twoam_train.starter import teacher
 
 
 @pytest.fixture(scope="module", params=[1, pytest.param(10, marks=pytest.mark.slow)], ids=lambda task: f"T{task}")

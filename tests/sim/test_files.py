@@ -14,9 +14,9 @@ from twoam.errors import InputError, TwoamError
 from twoam_sim import assets, build, demos, mujoco_gl
 from twoam_sim.layouts import official_layouts, unseen_layout
 from twoam_sim.physics import Simulation
-from twoam_sim.recording import FRAME_EVERY, Demonstration
 from twoam_sim.tasks import BASKETS, TASKS
 from twoam_sim.truth import Truth
+from twoam_train.starter.demos import FRAME_EVERY, Demonstration
 
 
 def checkout_with(folder, payload):

@@ -15,13 +15,12 @@ from twoam.spec import Contract
 from twoam_agent.simple import Relay
 from twoam_runtime import Policy
 from twoam_runtime.run.episode import run_episode
-from twoam_sim import teacher
 from twoam_sim.cli import main as twoam_eval
 from twoam_sim.evaluate import Conditions, SeededPolicy, play
 from twoam_sim.robot import LiberoOptions, open_robot
 from twoam_sim.tasks import B1, P3
-from twoam_train import starter_tokens
-from twoam_train.starter import StarterSource
+from twoam_train.starter import teacher, tokens
+from twoam_train.starter.source import StarterSource
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +62,7 @@ def test_a_grasp_point_alone_lifts_and_holds(starter):
 
 
 def test_the_tokenizer_keeps_keywords_and_every_coordinate():
-    tokenizer = Tokenizer.from_str(starter_tokens.tokenizer())
+    tokenizer = Tokenizer.from_str(tokens.tokenizer())
     text = command_text(Command("Please GRAB the crème bowl, 3 times", grasp=(7, 1000), place=(412, 0), move=(55, 655)))
     expected = "pick bowl grasp_x7 grasp_y1000 place_x412 place_y0 move_x55 move_y655"
     assert tokenizer.encode(text).tokens == expected.split()

@@ -13,11 +13,10 @@ from twoam.errors import InputError
 from twoam.steering import AgentView
 from twoam_runtime.control.rules import Pacing
 from twoam_runtime.run.episode import run_episode
-from twoam_sim import teacher
 from twoam_sim.robot import open_robot
 from twoam_sim.scripted import Script, open_agent
-from twoam_sim.tasks import B1, CHEESE, P1, P3
-from twoam_sim.teacher import Goal
+from twoam_sim.tasks import B1, CHEESE, P1, P3, Goal
+from twoam_train.starter import teacher
 
 
 def opened(task, episode=0):
@@ -31,10 +30,10 @@ def opened(task, episode=0):
 def test_the_teacher_succeeds_with_time_to_spare_and_the_guard_leaves_it_alone(task, delay_s):
     with opened(task) as world:
         agent = plugins.find("agent", "scripted")(world.agent_options)
-        tally = run_episode(world, TeacherPolicy(world), agent, Pacing(lockstep=not delay_s), policy_delay_s=delay_s)
+        metrics = run_episode(world, TeacherPolicy(world), agent, Pacing(lockstep=not delay_s), policy_delay_s=delay_s)
     assert world.score.strict
-    assert tally.modes["done"] > 0.25 * world.task.horizon
-    assert not tally.faults and not tally.limited
+    assert metrics.modes["done"] > 0.25 * world.task.horizon
+    assert not metrics.faults and not metrics.limited
 
 
 def test_a_plan_depends_on_its_arguments_alone_and_keeps_its_prefix():

@@ -10,14 +10,14 @@ from twoam.spec import Contract
 from twoam.steering import Decision
 from twoam_runtime import Policy
 from twoam_runtime.cameras import Frame
+from twoam_runtime.clock import SimulatedClock
 from twoam_runtime.control import Rules
-from twoam_runtime.limits import Limits
+from twoam_runtime.control.limits import Limits
 from twoam_runtime.recording.format import Entry, Header, Step
 from twoam_runtime.recording.writer import RecordingWriter
 from twoam_runtime.robots import Reading, RobotInfo
-from twoam_runtime.run.clock import SimulatedClock
 from twoam_runtime.run.loop import Loop, Peers
-from twoam_runtime.run.workers import InlineWorker
+from twoam_runtime.workers import InlineWorker
 
 PERIOD_S = 0.05
 START = np.array([0.5, -0.45, 0.3, 1, 0, 0, 0, 0.0])
@@ -145,7 +145,7 @@ class Rig:
         gain=1.0,
         watchers=(),
         operator=None,
-        chores=None,
+        routines=None,
         **rules,
     ):
         self.clock, self.policy, self.agent = SimulatedClock(), policy or Scripted(), agent or Says()
@@ -157,7 +157,7 @@ class Rig:
         self.watchers = [lambda tick: self.records.append(tick.record), *watchers]
         operator = operator or self._operator
         self.loop = Loop(
-            self.rules, self.arm, self.cameras, peers, self.clock, "task", operator, self.watchers, False, chores
+            self.rules, self.arm, self.cameras, peers, self.clock, "task", operator, self.watchers, False, routines
         )
 
     def _operator(self):

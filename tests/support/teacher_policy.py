@@ -7,8 +7,8 @@ import numpy as np
 from twoam import Chunk
 from twoam.spec import Contract
 from twoam_runtime import Policy
-from twoam_sim import teacher
 from twoam_sim.tasks import BASKETS, CENTER, kind_of
+from twoam_train.starter import teacher
 
 
 class TeacherPolicy(Policy):

@@ -17,6 +17,11 @@ from twoam_train.data.settings import DataSettings
 
 SHIPPED = Path(__file__).parent / "configs"
 DEFAULT_IMAGE_SIZE = (256, 256)
+_STARTER_V1 = {
+    "twoam_train.starter:StarterSource": "twoam_train.starter.source:StarterSource",
+    "twoam_train.starter_tokens:tokenizer": "twoam_train.starter.tokens:tokenizer",
+    "twoam_train.starter_tokens:initialise": "twoam_train.starter.tokens:initialise",
+}
 
 Count = Annotated[int, Meta(ge=1)]
 Amount = Annotated[float, Meta(ge=0)]
@@ -113,7 +118,16 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     tables = read_toml(path)
     for override in overrides:
         _apply(override, tables)
-    return convert(tables, Config, name)
+    return upgraded(convert(tables, Config, name))
+
+
+def upgraded(config: Config) -> Config:
+    """Copies of the starter's config, and its run folders, name its functions where version 1 had them."""
+    replace, moved = msgspec.structs.replace, _STARTER_V1.get
+    data, model = config.data, config.model
+    functions = {key: moved(name, name) for key in ("tokenizer", "initialise") if (name := getattr(model, key))}
+    source = data.source and moved(data.source, data.source)
+    return replace(config, data=replace(data, source=source), model=replace(model, **functions))
 
 
 def find_function(key: str, reference: str) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ from twoam.config import Settings
 from twoam.errors import InputError
 from twoam.files import atomic
 from twoam_model.weights import read_file
-from twoam_train.config import Config
+from twoam_train.config import Config, upgraded
 from twoam_train.parallel import Processes
 from twoam_train.statistics import Statistics
 
@@ -88,7 +88,9 @@ class RunFolder:
             raise InputError(f"{self._progress_file} has format version {saved.version}, not {VERSION}. Upgrade twoam")
         if saved.step == 0:
             return None
-        old, new = (msgspec.json.decode(msgspec.json.encode(config)) for config in (saved.config, self._config))
+        old, new = (
+            msgspec.json.decode(msgspec.json.encode(config)) for config in (upgraded(saved.config), self._config)
+        )
         changes = [change for key, change in _differences(old, new) if key not in MAY_CHANGE]
         if saved.processes != self._processes.count:
             changes.append(f"it had {saved.processes} processes")

@@ -24,8 +24,8 @@ def main(argv: Sequence[str] | None) -> int:
     from rich.text import Text
 
     from twoam_runtime import doctor
+    from twoam_runtime.operator.display import printable
     from twoam_runtime.run import config
-    from twoam_runtime.run.terminal import printable
 
     if args.bundle is not None:
         rig = config.Config(policy=config.PolicyConfig(bundle=args.bundle))

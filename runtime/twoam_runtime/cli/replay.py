@@ -79,10 +79,10 @@ def main(argv: Sequence[str] | None) -> int:
 
     from twoam.files import atomic
     from twoam_runtime import Policy
+    from twoam_runtime.operator.display import print_metrics, printable
     from twoam_runtime.recording import Recording, report
     from twoam_runtime.recording.replay import replay
     from twoam_runtime.recording.summary import Summary
-    from twoam_runtime.run.terminal import print_tally, printable
 
     recording = Recording(path)
     summary = Summary(recording.header)
@@ -115,7 +115,7 @@ def main(argv: Sequence[str] | None) -> int:
         print(f"{name + ':':18}{printable(text)}")
     for fault in list(summary.faults)[-SHOWN_FAULTS:]:
         print(f"fault at {fault.time_s:.2f} s: {printable(fault.text)}")
-    print_tally(summary.tally)
+    print_metrics(summary.metrics)
     if args.tolerance_mm is None:
         return 0
     if policy is not None and not result.chunks.actions:

@@ -85,24 +85,24 @@ def main(argv: Sequence[str] | None) -> int:
     if not args.seconds > 0:
         raise InputError(f"--seconds must be above 0, not {args.seconds}")
 
+    from twoam_runtime.operator.display import print_metrics
     from twoam_runtime.run import config
-    from twoam_runtime.run.session import Options, Session
-    from twoam_runtime.run.terminal import print_tally
+    from twoam_runtime.run.runner import Options, Runner
 
     options = Options(relay, args.seconds, args.video, args.shadow, args.armed)
-    session = Session(config.for_run(args.config, changes, say), options)
+    runner = Runner(config.for_run(args.config, changes, say), options)
     previous = signal.signal(signal.SIGHUP, lambda number, _: sys.exit(128 + number))  # The terminal was closed.
     try:
-        session.run()
+        runner.run()
     finally:
         signal.signal(signal.SIGHUP, previous)
-        if session.tally.ticks:
-            print_tally(session.tally)
-        for line in session.results:
+        if runner.metrics.ticks:
+            print_metrics(runner.metrics)
+        for line in runner.results:
             print(line)
-    if session.fault is not None:
-        say(f"error: the run ended in a fault: {session.fault}")
-    return int(session.fault is not None)
+    if runner.fault is not None:
+        say(f"error: the run ended in a fault: {runner.fault}")
+    return int(runner.fault is not None)
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ from twoam import pose
 from twoam.messages import Array, Message
 from twoam.pose import GRIPPER, QUAT, XYZ
 from twoam.spec import Contract
+from twoam_runtime.control.limits import Limits
 from twoam_runtime.control.signals import Inputs
-from twoam_runtime.limits import Limits
 
 QUATERNION_TOLERANCE = 0.05
 FAR_OUTSIDE_M = 1.0

@@ -2,12 +2,14 @@
 
 from typing import Literal
 
+from msgspec import field
+
 from twoam.messages import Array, Chunk, Command, Message
 from twoam.operator import Button
 from twoam.steering import Decision
 
 Peer = Literal["policy", "agent"]
-Chore = Literal["reset", "home"]
+Routine = Literal["reset", "home"]
 Mode = Literal["moving", "holding", "held", "done", "fault"]
 
 
@@ -27,7 +29,7 @@ class Inputs(Message, frozen=True, kw_only=True):
     """When each camera last captured."""
     robot_fault: str | None = None
     robot_busy: bool = False
-    """A chore is under way."""
+    """A reset or homing is under way."""
     chunk: Chunk | None = None
     decision: Decision | None = None
     failures: dict[Peer, Failure] = {}
@@ -67,7 +69,7 @@ class Outputs(Message, frozen=True, kw_only=True):
     command: Command | None = None
     ask_policy: ChunkRequest | None = None
     ask_agent: bool = False
-    chores: tuple[Chore, ...] = ()
+    routines: tuple[Routine, ...] = field(default=(), name="chores")
     events: tuple[Event, ...] = ()
 
 

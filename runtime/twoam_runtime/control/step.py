@@ -12,7 +12,7 @@ from twoam.pose import GRIPPER
 from twoam_runtime.control import guard
 from twoam_runtime.control.rules import Rules
 from twoam_runtime.control.schedule import Schedule
-from twoam_runtime.control.signals import Chore, ChunkRequest, Event, Inputs, Mode, Outputs, Peer
+from twoam_runtime.control.signals import ChunkRequest, Event, Inputs, Mode, Outputs, Peer, Routine
 from twoam_runtime.control.steering import Round, Steering, for_policy
 
 RETRY_S: dict[Peer, float] = {"policy": 0.25, "agent": 1.0}
@@ -63,7 +63,7 @@ class _Tick:
     def __init__(self, rules: Rules, state: State, inputs: Inputs) -> None:
         self.rules, self.state, self.inputs = rules, state, inputs
         self.events: list[Event] = []
-        self.chores: list[Chore] = []
+        self.routines: list[Routine] = []
 
     @property
     def episode(self) -> str:
@@ -71,7 +71,7 @@ class _Tick:
 
     @property
     def busy(self) -> bool:
-        return bool(self.chores) or self.inputs.robot_busy
+        return bool(self.routines) or self.inputs.robot_busy
 
     @property
     def stopped(self) -> bool:
@@ -82,7 +82,7 @@ class _Tick:
         for button in inputs.buttons:
             self.press(button)
         self.receive()
-        if not self.busy:  # A chore is about to change what the robot reported.
+        if not self.busy:  # A reset or homing is about to change what the robot reported.
             self.check_robot()
 
         command = self.choose_command()
@@ -122,7 +122,7 @@ class _Tick:
             command=None if isinstance(command, str) else command,
             ask_policy=ask_policy,
             ask_agent=ask_agent,
-            chores=tuple(self.chores),
+            routines=tuple(self.routines),
             events=tuple(self.events),
         )
         state.time_s = inputs.now_s
@@ -144,7 +144,7 @@ class _Tick:
         else:
             state.held = button != "resume"
         if button in ("reset", "home"):
-            self.chores.append(button)
+            self.routines.append(button)
 
     def latch(self, fault: str | None) -> None:
         if fault is not None and self.state.fault is None:

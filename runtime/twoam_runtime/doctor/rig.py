@@ -20,11 +20,12 @@ from twoam.messages import Array, Command, Observation
 from twoam.pose import XYZ
 from twoam.wire.address import Address
 from twoam_runtime.cameras import open_configured
-from twoam_runtime.control import check_fit, guard
+from twoam_runtime.control import guard
+from twoam_runtime.control.limits import Limits
 from twoam_runtime.doctor.verdict import Verdict
-from twoam_runtime.limits import Limits
 from twoam_runtime.policy import Policy
 from twoam_runtime.robots import RobotInfo, Sighted
+from twoam_runtime.robots.fit import check_fit
 from twoam_runtime.robots.franka import Franka
 from twoam_runtime.run.config import Config
 

@@ -74,10 +74,10 @@ class OrtCpuEngine(OrtEngine):
         def load(path: Path) -> Bind:
             if not own_kernels:
                 return functools.partial(_bind, open_session(path, count), "cpu", None)
-            from twoam_runtime.engines.vnni.session import Session
+            from twoam_runtime.engines.vnni.session import NativeSession
 
             with _loading(path):
-                return Session(path, count, _SETTINGS).bind
+                return NativeSession(path, count, _SETTINGS).bind
 
         place = f"the CPU ({count} threads{', VNNI' * own_kernels})"
         super().__init__(bundle, HostMemory(bundle.manifest.program), place, load)

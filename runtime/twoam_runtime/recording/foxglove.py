@@ -13,13 +13,13 @@ from foxglove_schemas_protobuf.PosesInFrame_pb2 import PosesInFrame
 from foxglove_schemas_protobuf.RawImage_pb2 import RawImage
 from PIL import Image, ImageColor
 
+from twoam.images import jpeg
 from twoam.messages import POINT_RANGE, STATE_DIM, Array, Command
 from twoam.prompt import command_text
 from twoam.spec import Contract
 from twoam.video import HINT_COLOURS
 from twoam_runtime.recording.format import EXACT_TOPICS, VIEW_TOPICS, Entry
 
-JPEG_QUALITY = 90
 _LEVELS = {"fault": Log.ERROR, "hold": Log.WARNING, "notice": Log.WARNING, "operator": Log.INFO}
 
 
@@ -64,12 +64,6 @@ def read_image(topic: str, data: bytes) -> Array:
         raw = RawImage.FromString(data)
         return np.frombuffer(raw.data, np.uint8).reshape(raw.height, raw.width, 3)
     return np.asarray(Image.open(io.BytesIO(CompressedImage.FromString(data).data), formats=["JPEG"]).convert("RGB"))
-
-
-def jpeg(image: Array) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(image).save(file, "JPEG", quality=JPEG_QUALITY)
-    return file.getvalue()
 
 
 def _raw(image: Array, name: str, stamp: Any) -> Any:

@@ -7,8 +7,8 @@ from collections import deque
 from typing import Protocol
 
 from twoam.errors import TwoamError
+from twoam_runtime.control.tick import Tick
 from twoam_runtime.recording.format import Entry, Step
-from twoam_runtime.run.loop import Tick
 
 FLUSH_S = 0.09
 MAX_WAITING_STEPS = 2000

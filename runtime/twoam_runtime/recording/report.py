@@ -7,8 +7,8 @@ from importlib.resources import files
 import jinja2
 import msgspec
 
+from twoam.images import jpeg
 from twoam.video import draw_views
-from twoam_runtime.recording.foxglove import jpeg
 from twoam_runtime.recording.reader import Recording, read_views
 from twoam_runtime.recording.summary import MODES, Series, Summary
 
@@ -23,7 +23,7 @@ def render(recording: Recording, summary: Summary, findings: dict[str, str]) -> 
     page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True).from_string(source)
     return page.render(
         name=recording.path.name,
-        facts=summary.facts() | {"ticks": summary.tally.counts()} | findings,
+        facts=summary.facts() | {"ticks": summary.metrics.counts()} | findings,
         summary=summary,
         span_s=span_s,
         modes=MODES,

@@ -9,8 +9,8 @@ from twoam.messages import Command
 from twoam.pose import XYZ
 from twoam.prompt import command_text
 from twoam_runtime.control import Outputs
+from twoam_runtime.control.metrics import Metrics
 from twoam_runtime.recording.format import Entry, Header, Place
-from twoam_runtime.run.tally import Tally
 
 MODES = ("moving", "done", "held", "holding", "fault")
 """From the least to the most worth seeing, where several share one column of a timeline."""
@@ -53,7 +53,7 @@ class Still(NamedTuple):
 
 class Summary:
     def __init__(self, header: Header) -> None:
-        self.header, self.tally = header, Tally()
+        self.header, self.metrics = header, Metrics()
         self.duration_s, self.lost, self.line_count = 0.0, 0, 0
         self.lines: deque[Line] = deque(maxlen=MAX_LINES)
         self.faults: deque[Line] = deque(maxlen=MAX_LINES)
@@ -72,7 +72,7 @@ class Summary:
         inputs, outputs = record.inputs, record.outputs
         self._first_s = inputs.now_s if self._first_s is None else self._first_s
         time_s = self.duration_s = inputs.now_s - self._first_s
-        self.tally.add(record)
+        self.metrics.add(record)
         self.lost += entry.step.lost
 
         lines = [Line(time_s, event.kind, event.text) for event in outputs.events]

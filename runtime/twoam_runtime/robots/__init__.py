@@ -9,7 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from twoam.messages import Array
 from twoam_runtime.cameras import Camera
-from twoam_runtime.limits import Limits
+from twoam_runtime.control.limits import Limits
 
 
 @dataclass(frozen=True)

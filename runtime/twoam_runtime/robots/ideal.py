@@ -9,7 +9,7 @@ from twoam.config import Settings, convert
 from twoam.messages import Array
 from twoam.spec import Side
 from twoam_runtime.cameras import Frame
-from twoam_runtime.limits import Limits
+from twoam_runtime.control.limits import Limits
 from twoam_runtime.robots import Reading, RobotInfo
 
 HOME = (0.5, 0.0, 0.35, 1.0, 0.0, 0.0, 0.0, 0.0)

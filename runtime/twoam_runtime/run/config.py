@@ -11,8 +11,8 @@ from msgspec.structs import asdict
 
 from twoam.config import Settings, convert, read_toml
 from twoam.errors import InputError
+from twoam_runtime.control.limits import Limits
 from twoam_runtime.control.rules import Pacing
-from twoam_runtime.limits import Limits
 
 FILE_NAME = "twoam.toml"
 Table = dict[str, Any]

@@ -6,16 +6,18 @@ from contextlib import closing
 
 from twoam.errors import InputError, TwoamError
 from twoam.steering import Agent
-from twoam_runtime.control import Rules, check_fit
+from twoam_runtime.clock import SimulatedClock
+from twoam_runtime.control import Rules
+from twoam_runtime.control.limits import Limits
+from twoam_runtime.control.metrics import Metrics
 from twoam_runtime.control.rules import Pacing
 from twoam_runtime.control.step import LOCKSTEP_ATTEMPTS
-from twoam_runtime.limits import Limits
+from twoam_runtime.control.tick import Tick, Watcher
 from twoam_runtime.policy import Policy
 from twoam_runtime.robots import World
-from twoam_runtime.run.clock import SimulatedClock
-from twoam_runtime.run.loop import Loop, Peers, Tick, Watcher
-from twoam_runtime.run.tally import Tally
-from twoam_runtime.run.workers import InlineWorker, ThreadWorker
+from twoam_runtime.robots.fit import check_fit
+from twoam_runtime.run.loop import Loop, Peers
+from twoam_runtime.workers import InlineWorker, ThreadWorker
 
 LOCKSTEP = Pacing(lockstep=True)
 
@@ -47,19 +49,19 @@ def run_episode(
     see_early: bool = True,
     limits: Limits | None = None,
     watchers: Sequence[Watcher] = (),
-) -> Tally:
+) -> Metrics:
     """Run `world` from where it is to its horizon, as fast as the machine allows.
 
     In real time (`Pacing()`), each answer takes the given delay of simulated time, and one tick at least, however
-    long it took to compute. After a fault the arm stands still to the horizon, and the tally names the fault. A peer
+    long it took to compute. After a fault the arm stands still to the horizon, and the metrics names the fault. A peer
     that is broken or keeps failing raises `TwoamError`, because a score would then measure nothing.
     """
     if pacing.lockstep and (policy_delay_s or agent_delay_s):
         raise InputError("a delay changes nothing in lockstep, where the world waits. Run in real time")
-    clock, tally = SimulatedClock(), Tally()
+    clock, metrics = SimulatedClock(), Metrics()
 
     def is_over(tick: Tick) -> bool:
-        tally.add(tick.record)
+        metrics.add(tick.record)
         for trouble in tick.after.troubles.values():
             if trouble.count >= LOCKSTEP_ATTEMPTS or trouble.text == tick.after.fault:
                 raise TwoamError(trouble.text)
@@ -72,4 +74,4 @@ def run_episode(
         Loop(rules, world, world.cameras, peers, clock, world.instruction, watchers=watchers).run(is_over)
     while not world.finished:
         world.advance()
-    return tally
+    return metrics

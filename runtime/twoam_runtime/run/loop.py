@@ -5,58 +5,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from twoam.errors import TwoamError
-from twoam.messages import Array, Observation
+from twoam.messages import Observation
 from twoam.operator import OperatorInput
 from twoam.steering import Agent, AgentView
 from twoam_runtime import control
 from twoam_runtime.cameras import Camera
-from twoam_runtime.control import Inputs, Outputs, Rules, State
+from twoam_runtime.clock import Clock
+from twoam_runtime.control import Inputs, Outputs, Rules
 from twoam_runtime.control.signals import Peer, Record
+from twoam_runtime.control.tick import Tick, Views, Watcher
 from twoam_runtime.policy import Policy
 from twoam_runtime.robots import Robot, World
-from twoam_runtime.run.chores import Chores
-from twoam_runtime.run.clock import Clock
-from twoam_runtime.run.workers import InlineWorker, Outcome, Worker
+from twoam_runtime.run.reset_and_home import ResetAndHome
+from twoam_runtime.workers import InlineWorker, Outcome, Worker
 
 _NOTHING = Outcome(None, None, 0.0)
-
-
-class Views:
-    """One tick's two images, fetched on first use, because a simulator renders them."""
-
-    def __init__(self, cameras: Sequence[Camera]) -> None:
-        self._cameras = cameras
-        self._images: dict[int, Array] = {}
-
-    @property
-    def fetched(self) -> bool:
-        return len(self._images) == len(self._cameras)
-
-    def image(self, index: int) -> Array:
-        if index not in self._images:
-            frame = self._cameras[index].latest()
-            if frame is None:
-                raise TwoamError("a camera has no frame, although it opened. A camera must keep its newest frame")
-            self._images[index] = frame.image
-        return self._images[index]
-
-    def both(self) -> tuple[Array, Array]:
-        return self.image(0), self.image(1)
-
-
-@dataclass(frozen=True)
-class Tick:
-    """What a watcher is shown. `views` is good only during the call, and the images in it for ever."""
-
-    record: Record
-    before: State
-    after: State
-    views: Views
-
-
-Watcher = Callable[[Tick], object]
-"""Runs on the control thread after the target has been sent, so it hands slow work to another."""
 
 
 @dataclass(frozen=True)
@@ -82,9 +45,9 @@ class Loop:
         operator: Callable[[], OperatorInput] = OperatorInput,
         watchers: Sequence[Watcher] = (),
         shadow: bool = False,
-        chore_worker: Worker | None = None,
+        routine_worker: Worker | None = None,
     ) -> None:
-        """In `shadow`, everything runs, and the robot is only read. Without a `chore_worker`, chores block the loop."""
+        """In `shadow` the robot is only read. Without a `routine_worker`, resets and homing block the loop."""
         self._shadow = shadow
         self.rules, self.state = rules, control.start(rules)
         self._robot, self._cameras, self._peers, self._clock = robot, cameras, peers, clock
@@ -93,7 +56,7 @@ class Loop:
         self._views = Views(cameras)
         self._sending = self._paused = False
         self._late_s = 0.0
-        self._chores = Chores(robot, chore_worker or InlineWorker(clock))
+        self._routines = ResetAndHome(robot, routine_worker or InlineWorker(clock))
 
     def run(self, until: Callable[[Tick], bool]) -> Tick:
         """Tick until told. However this ends, the arm is stopped."""
@@ -103,7 +66,7 @@ class Loop:
             return tick
         finally:
             self._stop()
-            self._chores.interrupt()
+            self._routines.interrupt()
 
     def tick(self) -> Tick:
         """One control period. In lockstep, a tick that is `paused` takes no time."""
@@ -125,8 +88,8 @@ class Loop:
         tick = Tick(record, before, self.state, self._views)
         for watch in self._watchers:
             watch(tick)
-        if outputs.chores and not self._shadow:
-            self._chores.add(outputs.chores)
+        if outputs.routines and not self._shadow:
+            self._routines.add(outputs.routines)
             self._views = Views(self._cameras)
         if not outputs.paused:
             if self._world is not None:
@@ -148,8 +111,8 @@ class Loop:
     def _gather(self, policy: Outcome, agent: Outcome) -> Inputs:
         operator = self._operator()
         if "hold" in operator.buttons:
-            self._chores.interrupt()
-        chore_failure, reading = self._chores.poll(), self._robot.read()
+            self._routines.interrupt()
+        routine_failure, reading = self._routines.poll(), self._robot.read()
         frames_s = self._cameras[0].captured_s, self._cameras[1].captured_s
         now_s, state_s = self._clock.now(), reading.time_s
         if self._world is not None:  # No time passes in a world between its steps, so nothing in it is ever old.
@@ -160,8 +123,8 @@ class Loop:
             state=reading.state.astype(float),
             state_s=state_s,
             frames_s=frames_s,
-            robot_fault=chore_failure or reading.fault,
-            robot_busy=self._chores.busy,
+            robot_fault=routine_failure or reading.fault,
+            robot_busy=self._routines.busy,
             chunk=policy.value,
             decision=agent.value,
             failures={peer: outcome.failure for peer, outcome in outcomes.items() if outcome.failure is not None},

@@ -13,12 +13,12 @@ from twoam.wire import Client
 from twoam_runtime.control import Rules
 from twoam_runtime.control.signals import Peer
 from twoam_runtime.control.step import PEER_NAMES
+from twoam_runtime.operator.console_link import ConsoleLink
 from twoam_runtime.policy import Policy
 from twoam_runtime.run.config import Config
-from twoam_runtime.run.desk import ConsoleLink
 from twoam_runtime.run.loop import Peers
-from twoam_runtime.run.supervisor import Child
-from twoam_runtime.run.workers import ThreadWorker
+from twoam_runtime.supervisor import Child
+from twoam_runtime.workers import ThreadWorker
 
 LOCKSTEP_TIMEOUT_S = 60.0
 
@@ -52,7 +52,7 @@ class Processes:
     def start_console(self) -> None:
         port = self._config.console.port
         access = ConsoleAccess() if port is None else ConsoleAccess(port)
-        arguments = ["twoam_agent.console", f"--port={access.port}"]
+        arguments = ["twoam_runtime.operator.console", f"--port={access.port}"]
         self._console = self._start("the console", "console", arguments, access.environment), access
 
     def start_agent(self, name: str, relay: Sequence[str], world_options: dict[str, Any]) -> None:

@@ -4,9 +4,9 @@ import tempfile
 from pathlib import Path
 
 from twoam.errors import TwoamError
+from twoam_runtime.control.metrics import Metrics
 from twoam_runtime.run import config
-from twoam_runtime.run.session import Options, Session
-from twoam_runtime.run.tally import Tally
+from twoam_runtime.run.runner import Options, Runner
 
 
 def measure_loop(
@@ -15,10 +15,10 @@ def measure_loop(
     image_size: tuple[int, int] = (480, 640),
     engine: str = "auto",
     threads: int | None = None,
-) -> Tally:
+) -> Metrics:
     """Run the ideal arm in real time with the real server, Agent and console, recording frames of noise.
 
-    `tally.ms["tick lateness"].percentile(99)` and `tally.starved` are the verdict.
+    `metrics.ms["tick lateness"].percentile(99)` and `metrics.starved` are the verdict.
     """
     with tempfile.TemporaryDirectory(prefix="twoam-") as folder:
         settings = {
@@ -27,8 +27,8 @@ def measure_loop(
             "recording": {"folder": folder},
         }
         options = Options(["--say=pick up the bowl"], seconds, armed=True, keys=False)
-        session = Session(config.changed(config.Config(), settings), options)
-        session.run()
-    if session.fault is not None or not session.tally.modes["moving"]:
-        raise TwoamError(f"the loop did not keep the arm moving: {session.fault or session.tally.events[-1].text}")
-    return session.tally
+        runner = Runner(config.changed(config.Config(), settings), options)
+        runner.run()
+    if runner.fault is not None or not runner.metrics.modes["moving"]:
+        raise TwoamError(f"the loop did not keep the arm moving: {runner.fault or runner.metrics.events[-1].text}")
+    return runner.metrics

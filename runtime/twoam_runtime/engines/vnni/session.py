@@ -22,7 +22,7 @@ def _environment() -> Any:
     return capi.create("CreateEnv", _LOG_ERRORS, b"twoam")
 
 
-class Session:
+class NativeSession:
     def __init__(self, path: Path, threads: int, settings: Mapping[str, str]) -> None:
         self._resources = ExitStack()
         # At exit another thread may still be inside a run.

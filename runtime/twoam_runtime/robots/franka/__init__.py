@@ -22,7 +22,7 @@ import numpy as np
 from twoam.config import convert
 from twoam.errors import TwoamError
 from twoam.messages import Array
-from twoam_runtime.limits import Limits
+from twoam_runtime.control.limits import Limits
 from twoam_runtime.robots import Reading, RobotInfo
 from twoam_runtime.robots.franka import link
 from twoam_runtime.robots.franka.link import Order, Report

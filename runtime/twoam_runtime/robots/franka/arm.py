@@ -10,7 +10,7 @@ import numpy as np
 from twoam.errors import TwoamError
 from twoam.messages import Array
 from twoam.pose import QUAT, XYZ
-from twoam_runtime.robots.franka.glide import Glide, separation, shift
+from twoam_runtime.robots.franka.interpolator import Interpolator, separation, shift
 from twoam_runtime.robots.franka.settings import JOINT_MAX_RAD, JOINT_MIN_RAD, RATE_HZ, FrankaSettings
 
 EXPIRY_S = 0.2
@@ -43,7 +43,7 @@ class Arm:
         finally:
             os.sched_setscheduler(0, *self._normal)
         self.homing = False
-        self._glide: Glide | None = None
+        self._interpolator: Interpolator | None = None
         self._motion: Any = None
         self._lead = np.zeros((2, 3))
         self._ordered_s = 0.0
@@ -69,35 +69,41 @@ class Arm:
         state = self._robot.state
         if state.time.to_msec() != self._state.time.to_msec():  # During control franky repeats the last that came.
             self._state, self.measured_s = state, time.monotonic()
-        if self._glide is not None:
+        if self._interpolator is not None:
             self._check_alive(ended)
-            self._motion.set_reference(self._reference(self._glide))
+            self._motion.set_reference(self._reference(self._interpolator))
 
     def track(self, target: Array) -> None:
-        step_m, step_rad = np.linalg.norm(separation(self._glide.target if self._glide else self.pose, target), axis=1)
+        step_m, step_rad = np.linalg.norm(
+            separation(self._interpolator.target if self._interpolator else self.pose, target), axis=1
+        )
         if not (step_m <= MAX_STEP_M and step_rad <= MAX_STEP_RAD):  # franky has no speed limit. NaN ends here too.
             raise TwoamError(f"a target jumped by {step_m:.2f} m and {step_rad:.2f} rad, so it did not pass a guard")
         if self.homing:
             raise TwoamError("a target came while the arm was homing")
         now_s = time.monotonic()
-        if self._glide is None:
-            self._glide, self._posture_rad, self._ordered_s = Glide(self.pose, 1 / RATE_HZ), self._state.q, now_s
+        if self._interpolator is None:
+            self._interpolator, self._posture_rad, self._ordered_s = (
+                Interpolator(self.pose, 1 / RATE_HZ),
+                self._state.q,
+                now_s,
+            )
             ended = False
         else:
             ended = not self._robot.is_in_control
         self._check_alive(ended)  # After an expiry, `move` would start control again without a word.
-        self._glide.aim(target, now_s)
-        self._lead = self._stretch_for(self._glide.acceleration_m_s2)
+        self._interpolator.aim(target, now_s)
+        self._lead = self._stretch_for(self._interpolator.acceleration_m_s2)
         self._motion = self._expiring_motion()
-        self._motion.set_reference(self._reference(self._glide))
+        self._motion.set_reference(self._reference(self._interpolator))
         self._move(self._motion)
         self._check_alive(ended)  # This process may have stalled since the first check.
         self._ordered_s = now_s
 
     def brake(self) -> None:
         """Begin to stop, without waiting."""
-        stop = franky.JointStopMotion(STOP_DYNAMICS) if self.homing else _torque_stop() if self._glide else None
-        self._glide, self.homing = None, False
+        stop = franky.JointStopMotion(STOP_DYNAMICS) if self.homing else _torque_stop() if self._interpolator else None
+        self._interpolator, self.homing = None, False
         if stop is not None and self._robot.is_in_control:
             self._move(stop)
 
@@ -137,8 +143,8 @@ class Arm:
         wrench = np.linalg.solve(mobility, [*acceleration_m_s2, 0, 0, 0]).reshape(2, 3)
         return wrench / [[self._settings.stiffness_n_m], [self._settings.stiffness_nm_rad]]
 
-    def _reference(self, glide: Glide) -> Any:
-        place, twist = glide.at(time.monotonic())
+    def _reference(self, interpolator: Interpolator) -> Any:
+        place, twist = interpolator.at(time.monotonic())
         if twist.any():
             place = shift(place, self._lead)
         return franky.CartesianReference(franky.Affine(place[XYZ], place[QUAT]), franky.Twist(*twist))

@@ -20,7 +20,7 @@ from twoam.errors import TwoamError
 from twoam.pose import GRIPPER, QUAT
 from twoam_runtime.robots.franka import link
 from twoam_runtime.robots.franka.arm import Arm
-from twoam_runtime.robots.franka.hand import Hand
+from twoam_runtime.robots.franka.gripper import Gripper
 from twoam_runtime.robots.franka.link import Order, Report
 from twoam_runtime.robots.franka.settings import FrankaSettings
 
@@ -34,14 +34,14 @@ RECOVERABLE = (TwoamError, franky.ControlException, franky.CommandException, fra
 class Driver:
     def __init__(self, settings: FrankaSettings) -> None:
         self._arm = Arm(settings)
-        self._hand = _open_hand(settings) if settings.gripper else None
+        self._gripper = _open_gripper(settings) if settings.gripper else None
         self._fault: str | None = None
         self._taken = self._finished = 0
 
     def step(self, order: Order | None) -> Report:
         # A link that is lost takes the gripper with it, and the arm is about to give the better explanation.
-        if self._hand and self._hand.error and time.monotonic() - self._arm.measured_s < ARM_ANSWERS_S:
-            raise TwoamError(f"the gripper failed ({self._hand.error}). Check its cable and Desk")
+        if self._gripper and self._gripper.error and time.monotonic() - self._arm.measured_s < ARM_ANSWERS_S:
+            raise TwoamError(f"the gripper failed ({self._gripper.error}). Check its cable and Desk")
         try:
             if order is not None:
                 self._taken = order.number
@@ -52,7 +52,7 @@ class Driver:
             self._stop()
         if not self._arm.homing:
             self._finished = self._taken
-        state = (*self._arm.pose.tolist(), self._hand.closure if self._hand else 0.0)
+        state = (*self._arm.pose.tolist(), self._gripper.closure if self._gripper else 0.0)
         return Report(state, self._arm.measured_s, self._arm.mode, self._fault, finished=self._finished)
 
     def close(self) -> None:
@@ -74,12 +74,12 @@ class Driver:
             if not (np.isfinite(target).all() and abs(np.linalg.norm(target[QUAT]) - 1) < 1e-3):
                 raise TwoamError(f"a target is not finite with a unit quaternion: {target}")
             self._arm.track(target)
-            if self._hand:
-                self._hand.want(target[GRIPPER])
+            if self._gripper:
+                self._gripper.want(target[GRIPPER])
 
     def _stop(self) -> None:
-        if self._hand:
-            self._hand.forget()
+        if self._gripper:
+            self._gripper.forget()
         self._arm.brake()
 
 
@@ -114,9 +114,9 @@ def serve(loop: socket.socket, settings: FrankaSettings) -> None:
                 loop.send(link.encode(report), socket.MSG_DONTWAIT)
 
 
-def _open_hand(settings: FrankaSettings) -> Hand:
+def _open_gripper(settings: FrankaSettings) -> Gripper:
     try:
-        return Hand(franky.Gripper(settings.address), settings.grasp_force_n)
+        return Gripper(franky.Gripper(settings.address), settings.grasp_force_n)
     except franky.NetworkException as error:
         raise TwoamError(f"the Franka Hand does not answer ({error}). Without one, set `gripper = false`") from None
 

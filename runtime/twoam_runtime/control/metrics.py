@@ -26,7 +26,7 @@ class Histogram:
         return 0.0
 
 
-class Tally:
+class Metrics:
     def __init__(self) -> None:
         self.ticks = self.starved = self.limited_ticks = 0
         self.modes: Counter[str] = Counter()

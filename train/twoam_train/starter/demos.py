@@ -16,7 +16,6 @@ from twoam.errors import InputError
 from twoam.files import atomic
 from twoam.images import resize
 from twoam.messages import Array
-from twoam_sim import teacher
 from twoam_sim.layouts import start_at_random
 from twoam_sim.parallel import each
 from twoam_sim.physics import Simulation
@@ -24,6 +23,7 @@ from twoam_sim.render import CAMERAS, render
 from twoam_sim.scripted import Script
 from twoam_sim.tasks import BASKETS, CENTER, CHEESE, LIFTING, ROTATING, SCENES, SWAPPING, Move, Scene, kind_of
 from twoam_sim.truth import Truth
+from twoam_train.starter import teacher
 
 FORMAT = 1
 IMAGE_SIDE = 64

@@ -13,7 +13,7 @@ from twoam.operator import TOKEN_VARIABLE, ConsoleAccess, Status
 
 @command
 def main(argv: Sequence[str] | None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m twoam_agent.console", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m twoam_runtime.operator.console", description=__doc__)
     parser.add_argument("--bind", required=True, metavar="ADDRESS", help="where to listen for the runtime")
     parser.add_argument("--port", type=int, default=0, help="the page's port on 127.0.0.1 (default: any free one)")
     args = parser.parse_args(argv)
@@ -21,18 +21,18 @@ def main(argv: Sequence[str] | None) -> None:
         raise InputError(f"--port must be from 0 to 65535, not {args.port}")
 
     from twoam.wire import Server
-    from twoam_agent.console.desk import Desk
-    from twoam_agent.console.web import PageServer
+    from twoam_runtime.operator.console.relay import Relay
+    from twoam_runtime.operator.console.web import PageServer
 
     given = os.environ.get(TOKEN_VARIABLE)
-    desk = Desk()
+    relay = Relay()
     with (
-        PageServer(desk, ConsoleAccess(args.port, given) if given else ConsoleAccess(args.port)) as page,
+        PageServer(relay, ConsoleAccess(args.port, given) if given else ConsoleAccess(args.port)) as page,
         Server(args.bind, Status) as link,
     ):
         threading.Thread(target=page.serve_forever, daemon=True).start()
         say(f"console: ready on {link.address}" + ("" if given else f". Open {page.access.url}"))
-        link.serve(desk.exchange)
+        link.serve(relay.exchange)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 5.0
 RESTART_S = 60.0
 """A restart may take this much longer than the first start before it counts as frozen."""
 STOP_S = 2.0
-_TETHER = str(Path(__file__).with_name("tether.py"))
+_LAUNCHER = str(Path(__file__).with_name("die_with_parent.py"))
 
 
 class Child:
@@ -31,8 +31,8 @@ class Child:
         self.name, self._log = name, log
         self.outage: str | None = f"{name} is starting"
         """Why it cannot answer now."""
-        tether = [sys.executable, "-I", "-S", _TETHER, str(os.getpid())]
-        self._command = [*tether, sys.executable, "-u", "-m", *arguments]
+        launcher = [sys.executable, "-I", "-S", _LAUNCHER, str(os.getpid())]
+        self._command = [*launcher, sys.executable, "-u", "-m", *arguments]
         self._env = {**os.environ, **(env or {})}
         self._process: subprocess.Popen[str] | None = None
         self._start_s: float | None = None

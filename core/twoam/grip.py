@@ -9,7 +9,7 @@ CLOSED = 0.08
 PATIENCE_TICKS = 30
 
 
-class Hand(Settings, frozen=True):
+class Grip(Settings, frozen=True):
     """The gripper since the current stage began."""
 
     closure: float = 0.0
@@ -19,15 +19,15 @@ class Hand(Settings, frozen=True):
     tick: int = 0
     closed_at: int | None = None
 
-    def after(self, state: Array, tick: int) -> "Hand":
+    def after(self, state: Array, tick: int) -> "Grip":
         closure, height_m = float(state[GRIPPER]), float(state[2])
         lowest_m = height_m if self.lowest_m is None else min(height_m, self.lowest_m)
         closed_at = None if closure < CLOSED else tick if self.closed_at is None else self.closed_at
-        return Hand(closure, max(closure, self.tightest), height_m, lowest_m, tick, closed_at)
+        return Grip(closure, max(closure, self.tightest), height_m, lowest_m, tick, closed_at)
 
-    def afresh(self) -> "Hand":
+    def afresh(self) -> "Grip":
         """For the next stage."""
-        return Hand(self.closure, self.closure, self.height_m, self.height_m, self.tick)
+        return Grip(self.closure, self.closure, self.height_m, self.height_m, self.tick)
 
     @property
     def released(self) -> bool:

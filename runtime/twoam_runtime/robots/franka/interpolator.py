@@ -7,7 +7,7 @@ from twoam.messages import Array
 from twoam.pose import QUAT, XYZ
 
 CREEP = np.array([0.01, 0.05])
-"""m/s and rad/s that are always allowed, so that what is left of a glide is closed when the targets stand still."""
+"""m/s and rad/s that are always allowed, so that what is left of a segment is closed when the targets stand still."""
 
 
 def separation(start: Array, end: Array) -> Array:
@@ -20,7 +20,7 @@ def shift(start: Array, way: Array) -> Array:
     return np.concatenate([start[XYZ] + way[0], pose.turn(start[QUAT], way[1])])
 
 
-class Glide:
+class Interpolator:
     """Moves in a straight line to each target, arriving as the next is due."""
 
     def __init__(self, start: Array, period_s: float) -> None:
@@ -35,7 +35,7 @@ class Glide:
         way = separation(self.at(time_s)[0], target)
         asked = separation(self.target, target) / self._period_s
         self.acceleration_m_s2, self._asked = (asked - self._asked)[0] / self._period_s, asked
-        # A target that comes early finds the last glide unfinished. Catching up would exceed the guard's speed
+        # A target that comes early finds the last segment unfinished. Catching up would exceed the guard's speed
         # limit, so the reference goes no faster than the targets do, or than it was already going.
         allowed = np.max([*np.linalg.norm([asked, self._twist], axis=2), CREEP], axis=0)
         duration_s = max(self._period_s, *np.linalg.norm(way, axis=1) / allowed)

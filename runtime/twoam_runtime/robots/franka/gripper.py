@@ -13,12 +13,12 @@ SPEED_M_S = 0.1
 POLL_S = 0.02
 
 
-class Hand:
+class Gripper:
     """Opens or grasps, and does nothing while the command wavers between the two."""
 
-    def __init__(self, gripper: Any, force_n: float) -> None:
-        self._gripper, self._force_n = gripper, force_n
-        state = gripper.state
+    def __init__(self, device: Any, force_n: float) -> None:
+        self._device, self._force_n = device, force_n
+        state = device.state
         self._max_width_m: float = state.max_width
         if self._max_width_m <= 0:
             raise TwoamError("the Franka Hand is not calibrated. Home it in Desk, under Settings, End Effector")
@@ -62,10 +62,10 @@ class Hand:
             closed = self._closed = self._wanted
         if closed:
             # `move` blocks on an object in the way, and `grasp` lets go of one whose width is outside the tolerance.
-            self._gripper.grasp(0.0, SPEED_M_S, self._force_n, self._max_width_m, self._max_width_m)
+            self._device.grasp(0.0, SPEED_M_S, self._force_n, self._max_width_m, self._max_width_m)
         else:
-            self._gripper.move(self._max_width_m, SPEED_M_S)
+            self._device.move(self._max_width_m, SPEED_M_S)
 
     def _measure(self) -> None:
-        self._width_m = self._gripper.state.width
+        self._width_m = self._device.state.width
         time.sleep(POLL_S)

@@ -15,8 +15,8 @@ from support.browser import click_point, console_page
 from twoam import Command, TwoamError
 from twoam.operator import ConsoleAccess, OperatorInput, Status
 from twoam.wire import Client, WireError
-from twoam_agent.console.desk import Desk
-from twoam_agent.console.web import PageServer
+from twoam_runtime.operator.console.relay import Relay
+from twoam_runtime.operator.console.web import PageServer
 
 VIEW = np.zeros((60, 100, 3), np.uint8)
 STATUS = Status("e", 0, "tidy up", VIEW, VIEW, "held")
@@ -37,15 +37,15 @@ def clock():
 
 
 @pytest.fixture
-def desk(clock):
-    desk = Desk(clock)
-    desk.exchange(STATUS)
-    return desk
+def relay(clock):
+    relay = Relay(clock)
+    relay.exchange(STATUS)
+    return relay
 
 
 @pytest.fixture
-def web(desk):
-    with PageServer(desk, ConsoleAccess(0, "secret")) as server:
+def web(relay):
+    with PageServer(relay, ConsoleAccess(0, "secret")) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         assert server.server_address[0] == "127.0.0.1"
         options = {"headers": {"Authorization": "Bearer secret"}, "trust_env": False, "verify": False}
@@ -54,52 +54,52 @@ def web(desk):
         server.shutdown()
 
 
-def test_presses_arrive_once_and_in_order(desk):
-    desk.press("reset")
-    desk.press("resume")
-    assert [desk.exchange(STATUS).buttons for _ in range(2)] == [("reset", "resume"), ()]
+def test_presses_arrive_once_and_in_order(relay):
+    relay.press("reset")
+    relay.press("resume")
+    assert [relay.exchange(STATUS).buttons for _ in range(2)] == [("reset", "resume"), ()]
 
 
-def test_only_a_hold_waits_for_a_runtime_that_is_gone(desk, clock):
-    desk.press("resume")
+def test_only_a_hold_waits_for_a_runtime_that_is_gone(relay, clock):
+    relay.press("resume")
     clock.now = 2
-    assert not json.loads(desk.snapshot(0, 0))["live"]
-    desk.press("hold")
-    for attempt in (lambda: desk.press("home"), lambda: desk.overrule("e", GO)):
+    assert not json.loads(relay.snapshot(0, 0))["live"]
+    relay.press("hold")
+    for attempt in (lambda: relay.press("home"), lambda: relay.overrule("e", GO)):
         with pytest.raises(TwoamError, match="not answering"):
             attempt()
     clock.now = 60
-    assert desk.exchange(STATUS) == OperatorInput(("hold",))
+    assert relay.exchange(STATUS) == OperatorInput(("hold",))
 
 
-def test_an_override_lasts_while_the_page_is_open_and_then_holds_the_arm(desk, clock):
-    desk.overrule("e", GO)
+def test_an_override_lasts_while_the_page_is_open_and_then_holds_the_arm(relay, clock):
+    relay.overrule("e", GO)
     for clock.now in range(10):
-        desk.snapshot(0, 0)
-        assert desk.exchange(STATUS) == OperatorInput((), GO)
+        relay.snapshot(0, 0)
+        assert relay.exchange(STATUS) == OperatorInput((), GO)
     clock.now += 4
-    assert desk.exchange(STATUS) == OperatorInput(("hold",))
+    assert relay.exchange(STATUS) == OperatorInput(("hold",))
 
 
-def test_an_override_ends_with_its_episode(desk):
-    desk.overrule("e", GO)
-    assert desk.exchange(replace(STATUS, episode="next")) == OperatorInput()
+def test_an_override_ends_with_its_episode(relay):
+    relay.overrule("e", GO)
+    assert relay.exchange(replace(STATUS, episode="next")) == OperatorInput()
     with pytest.raises(TwoamError, match="new episode"):
-        desk.overrule("e", GO)
+        relay.overrule("e", GO)
 
 
 def test_a_restarted_console_does_not_hand_back_to_the_agent():
-    assert Desk().exchange(replace(STATUS, overruled=True)) == OperatorInput(("hold",))
+    assert Relay().exchange(replace(STATUS, overruled=True)) == OperatorInput(("hold",))
 
 
-def test_two_clicked_points_become_a_pick_and_then_a_place(desk):
+def test_two_clicked_points_become_a_pick_and_then_a_place(relay):
     def after(height_m, closure):
-        return desk.exchange(replace(STATUS, state=np.array([0, 0, height_m, 1, 0, 0, 0, closure]))).override
+        return relay.exchange(replace(STATUS, state=np.array([0, 0, height_m, 1, 0, 0, 0, closure]))).override
 
-    desk.overrule("e", Command(grasp=(1, 2), place=(3, 4)))
+    relay.overrule("e", Command(grasp=(1, 2), place=(3, 4)))
     assert {after(0.3, 0), after(0.02, 0), after(0.2, 0), after(0.02, 0.9)} == {Command(grasp=(1, 2))}
     assert {after(0.12, 0.9), after(0.02, 0)} == {Command(place=(3, 4))}
-    desk.overrule("e", worded := Command("slide it", (1, 2), (3, 4)))
+    relay.overrule("e", worded := Command("slide it", (1, 2), (3, 4)))
     assert {after(0.02, 0.9), after(0.2, 0.9)} == {worded}
 
 
@@ -115,12 +115,12 @@ def test_two_clicked_points_become_a_pick_and_then_a_place(desk):
         ({"Host": "127.0.0.1.example.test", "Origin": "http://127.0.0.1.example.test"}, 403),
     ],
 )
-def test_a_stranger_can_neither_watch_nor_move_the_arm(desk, web, headers, status):
+def test_a_stranger_can_neither_watch_nor_move_the_arm(relay, web, headers, status):
     assert web.get("/state?after=0", headers=headers).status_code == status
     assert web.post("/input", json=RESUME, headers=headers).status_code == status
-    assert desk.exchange(STATUS).buttons == ()
+    assert relay.exchange(STATUS).buttons == ()
     assert web.post("/input", json=RESUME, headers={"Origin": str(web.base_url)}).status_code == 200
-    assert desk.exchange(STATUS).buttons == ("resume",)
+    assert relay.exchange(STATUS).buttons == ("resume",)
 
 
 @pytest.mark.parametrize(
@@ -133,11 +133,11 @@ def test_a_stranger_can_neither_watch_nor_move_the_arm(desk, web, headers, statu
         pytest.param(b" " * 20_000, 413, id="long"),
     ],
 )
-def test_bad_input_is_refused_and_serving_goes_on(desk, web, body, status):
+def test_bad_input_is_refused_and_serving_goes_on(relay, web, body, status):
     assert web.post("/input", content=body).status_code == status
-    assert desk.exchange(STATUS) == OperatorInput()
+    assert relay.exchange(STATUS) == OperatorInput()
     assert "frame-ancestors 'none'" in web.get("/").headers["Content-Security-Policy"]
-    assert web.get("/desk.py").status_code == 404
+    assert web.get("/relay.py").status_code == 404
 
 
 class Runtime(threading.Thread):
@@ -159,7 +159,13 @@ class Runtime(threading.Thread):
 
     @contextmanager
     def console(self):
-        command = [sys.executable, "-m", "twoam_agent.console", f"--bind={self.address}", f"--port={self.access.port}"]
+        command = [
+            sys.executable,
+            "-m",
+            "twoam_runtime.operator.console",
+            f"--bind={self.address}",
+            f"--port={self.access.port}",
+        ]
         with subprocess.Popen(command, env=os.environ | self.access.environment, stderr=subprocess.PIPE) as process:
             try:
                 assert process.stderr.readline().decode() == f"console: ready on {self.address}\n"

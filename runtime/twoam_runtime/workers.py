@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 from twoam.errors import InputError, TwoamError
 from twoam.wire import Unreachable
+from twoam_runtime.clock import Clock
 from twoam_runtime.control.signals import Failure
-from twoam_runtime.run.clock import Clock
 
 Job = Callable[[], Any]
 

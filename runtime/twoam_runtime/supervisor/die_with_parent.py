@@ -1,4 +1,4 @@
-"""`tether.py PARENT_PID COMMAND...` becomes COMMAND, which the kernel kills when the parent dies, even by SIGKILL.
+"""Given `PARENT_PID COMMAND...`, becomes COMMAND, which the kernel kills when the parent dies, even by SIGKILL.
 
 This is a script, and not a `preexec_fn`, because forking a threaded Python would stall the control loop.
 """

@@ -11,13 +11,12 @@ from twoam.config import Settings, convert
 from twoam.errors import InputError
 from twoam.messages import POINT_RANGE, Array
 from twoam.spec import Contract
-from twoam_sim import teacher
 from twoam_sim.frames import AGENT_CAMERA, wrist_camera
-from twoam_sim.recording import FRAME_EVERY, IMAGE_SIDE, Demonstration, free_places, record_missing
-from twoam_sim.tasks import CATEGORIES, CENTER, Move, kind_of
-from twoam_sim.teacher import Goal
+from twoam_sim.tasks import CATEGORIES, CENTER, Goal, Move, kind_of
 from twoam_sim.truth import HEIGHT_M, Truth
 from twoam_train.samples import Samples
+from twoam_train.starter import teacher
+from twoam_train.starter.demos import FRAME_EVERY, IMAGE_SIDE, Demonstration, free_places, record_missing
 
 T = TypeVar("T")
 

@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None) -> None:
     add("--jobs", type=positive, metavar="N", help="processes (default: one a core)")
     args = parser.parse_args(argv)
 
-    from twoam_sim.recording import record_missing
+    from twoam_train.starter.demos import record_missing
 
     record_missing(args.out, args.episodes, args.seed, args.jobs)
     say(f"{args.episodes} episodes are in {args.out}")

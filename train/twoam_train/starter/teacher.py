@@ -12,7 +12,7 @@ import numpy as np
 from twoam import pose
 from twoam.libero import BASE_IN_WORLD
 from twoam.messages import Array
-from twoam_sim.tasks import CENTER, Kind, kind_of
+from twoam_sim.tasks import CENTER, Goal, Kind, kind_of
 from twoam_sim.truth import EMPTY_CLOSURE, Truth
 
 HORIZON = 16
@@ -26,13 +26,6 @@ HAND = pose.turn(np.array([1.0, 0, 0, 0]), np.array([0, -0.2, 0]))
 CLOSURE_STEP = 0.125
 CABINET_X, CABINET_CLEAR_Y = (0.56, 0.76), -0.116
 """Between these, a bowl that is lowered nearer to the cabinet lands on its handles."""
-
-
-class Goal(NamedTuple):
-    """Pick `item` up; put what is held at `place`; or, with both, do the whole move. With neither, stay."""
-
-    item: str | None = None
-    place: str | None = None
 
 
 class Grasp(NamedTuple):

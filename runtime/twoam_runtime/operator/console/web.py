@@ -13,7 +13,7 @@ import msgspec
 from twoam.errors import InputError, TwoamError
 from twoam.messages import Command, Message
 from twoam.operator import Button, ConsoleAccess
-from twoam_agent.console.desk import Desk
+from twoam_runtime.operator.console.relay import Relay
 
 MAX_BODY_BYTES = 16 << 10
 POLL_S = 0.5
@@ -45,12 +45,12 @@ class Overrule(Message, frozen=True, tag="overrule"):
 
 
 class PageServer(ThreadingHTTPServer):
-    def __init__(self, desk: Desk, access: ConsoleAccess) -> None:
+    def __init__(self, relay: Relay, access: ConsoleAccess) -> None:
         try:
             super().__init__(("127.0.0.1", access.port), _Handler)
         except OSError as error:
             raise InputError(f"the console cannot use port {access.port}: {error.strerror}. Choose another") from None
-        self.desk, self.access = desk, ConsoleAccess(self.server_port, access.token)
+        self.relay, self.access = relay, ConsoleAccess(self.server_port, access.token)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exc_info()[1], OSError):  # A tab that closes mid-reply is no fault.
@@ -68,9 +68,9 @@ class _Handler(BaseHTTPRequestHandler):
             return
         if self.path in _FILES:
             name, kind = _FILES[self.path]
-            self._send(HTTPStatus.OK, (files("twoam_agent.console") / "page" / name).read_bytes(), kind)
+            self._send(HTTPStatus.OK, (files("twoam_runtime.operator.console") / "page" / name).read_bytes(), kind)
         elif asked := re.fullmatch(r"/state\?after=(\d{1,15})", self.path):
-            self._send(HTTPStatus.OK, self.server.desk.snapshot(int(asked[1]), POLL_S), "application/json")
+            self._send(HTTPStatus.OK, self.server.relay.snapshot(int(asked[1]), POLL_S), "application/json")
         else:
             self._refuse(HTTPStatus.NOT_FOUND, "There is no such page.")
 
@@ -92,9 +92,9 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             request: Press | Overrule = msgspec.json.decode(body, type=Press | Overrule)
             if isinstance(request, Press):
-                self.server.desk.press(request.button)
+                self.server.relay.press(request.button)
             else:
-                self.server.desk.overrule(request.episode, request.command)
+                self.server.relay.overrule(request.episode, request.command)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             self._refuse(HTTPStatus.BAD_REQUEST, str(error))
         except TwoamError as error:

@@ -15,22 +15,25 @@ from twoam import plugins
 from twoam.errors import InputError
 from twoam.messages import check_text
 from twoam_runtime.cameras import Camera, open_configured
-from twoam_runtime.control import Rules, check_fit
+from twoam_runtime.clock import Clock, SimulatedClock, WallClock
+from twoam_runtime.control import Rules
+from twoam_runtime.control.metrics import Metrics
+from twoam_runtime.control.tick import Tick, Watcher
+from twoam_runtime.operator.display import Display
+from twoam_runtime.operator.keyboard import KEY_HELP, Keys
+from twoam_runtime.operator.station import OperatorStation
 from twoam_runtime.policy import Policy
 from twoam_runtime.recording import Header
 from twoam_runtime.recording.recorder import Recorder
 from twoam_runtime.recording.video import VideoSink
 from twoam_runtime.recording.writer import RecordingWriter
 from twoam_runtime.robots import Robot, Sighted, World
-from twoam_runtime.run.clock import Clock, SimulatedClock, WallClock
+from twoam_runtime.robots.fit import check_fit
 from twoam_runtime.run.config import FILE_NAME, Config, without_secrets
-from twoam_runtime.run.desk import Desk
-from twoam_runtime.run.loop import Loop, Tick, Watcher
+from twoam_runtime.run.loop import Loop
 from twoam_runtime.run.priority import Priority
 from twoam_runtime.run.processes import Processes
-from twoam_runtime.run.tally import Tally
-from twoam_runtime.run.terminal import KEY_HELP, Display, Keys
-from twoam_runtime.run.workers import ThreadWorker
+from twoam_runtime.workers import ThreadWorker
 
 VIEW_HZ = 10.0
 RENDERED_CONSOLE_HZ = 4.0
@@ -49,11 +52,11 @@ class Options:
     keys: bool = True
 
 
-class Session:
-    """After `run`, however it ended, `tally`, `fault` and `results` say what happened."""
+class Runner:
+    """After `run`, however it ended, `metrics`, `fault` and `results` say what happened."""
 
     def __init__(self, config: Config, options: Options) -> None:
-        self.tally = Tally()
+        self.metrics = Metrics()
         self.fault: str | None = None
         self.results: list[str] = []
         self._config, self._options = config, options
@@ -106,17 +109,19 @@ class Session:
         console = processes.connect_console(rules, instruction, 1 / (VIEW_HZ if world is None else RENDERED_CONSOLE_HZ))
         recorders = self._open_recorders(header, world is not None, stack)
         keys = stack.enter_context(closing(Keys())) if options.keys else None
-        desk = Desk(log, keys, console, recorders)
-        self.tally, display.status = desk.tally, desk.status
+        station = OperatorStation(log, keys, console, recorders)
+        self.metrics, display.status = station.metrics, station.status
         if keys is not None and keys.is_terminal:
             log(KEY_HELP)
         if rules.start_held:
             log("the arm is held: press g, or Resume in the console, to arm it")
 
         clock: Clock = WallClock() if world is None else SimulatedClock(None if rules.pacing.lockstep else WallClock())
-        watchers: list[Watcher] = [desk.watch, *recorders.values()]
-        chores = stack.enter_context(closing(ThreadWorker("chores"))) if world is None else None
-        loop = Loop(rules, robot, cameras, peers, clock, instruction, desk.listen, watchers, options.shadow, chores)
+        watchers: list[Watcher] = [station.watch, *recorders.values()]
+        routines = stack.enter_context(closing(ThreadWorker("routines"))) if world is None else None
+        loop = Loop(
+            rules, robot, cameras, peers, clock, instruction, station.listen, watchers, options.shadow, routines
+        )
         end_s = clock.now() + options.seconds - 1e-6
 
         def is_over(tick: Tick) -> bool:

@@ -9,10 +9,10 @@ import msgspec
 from msgspec.structs import asdict
 
 from twoam.errors import TwoamError
+from twoam.grip import Grip
+from twoam.images import jpeg
 from twoam.messages import Command, check_image, checked_state
 from twoam.operator import Button, OperatorInput, Status
-from twoam_agent.hand import Hand
-from twoam_agent.pictures import jpeg
 
 RUNTIME_GONE_S = 1.5
 PAGE_GONE_S = 3.0
@@ -22,7 +22,7 @@ LIFT_M = 0.08
 MAX_VIEW_SIDE = 960
 
 
-class Desk:
+class Relay:
     """Shared by the runtime's thread and the page's threads."""
 
     def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
@@ -33,7 +33,7 @@ class Desk:
         self._status_s = self._page_s = now()
         self._presses: list[tuple[Button, float]] = []
         self._steps: tuple[Command, ...] = ()
-        self._hand = Hand()
+        self._grip = Grip()
 
     def exchange(self, status: Status) -> OperatorInput:
         """The runtime's side."""
@@ -52,8 +52,8 @@ class Desk:
                 self._steps = ()
                 buttons.append("hold")
             if len(self._steps) > 1 and status.state is not None:
-                self._hand = self._hand.after(checked_state(status.state), status.frame)
-                if self._hand.lifted(LIFT_M):
+                self._grip = self._grip.after(checked_state(status.state), status.frame)
+                if self._grip.lifted(LIFT_M):
                     self._steps = self._steps[1:]
             self._status, self._status_s, self._serial = status, now, self._serial + 1
             self._changed.notify_all()
@@ -87,7 +87,7 @@ class Desk:
         with self._changed:
             if self._require_runtime().episode != episode:
                 raise TwoamError("A new episode has begun, so that was not sent.")
-            self._page_s, self._hand = self._now(), Hand()
+            self._page_s, self._grip = self._now(), Grip()
             if command is None:
                 self._steps = ()
             elif command.grasp and command.place and not (command.subtask or command.move):

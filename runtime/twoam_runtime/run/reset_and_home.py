@@ -3,24 +3,24 @@
 from collections import deque
 from collections.abc import Sequence
 
-from twoam_runtime.control.signals import Chore
+from twoam_runtime.control.signals import Routine
 from twoam_runtime.robots import Robot, World
-from twoam_runtime.run.workers import Worker
+from twoam_runtime.workers import Worker
 
 
-class Chores:
+class ResetAndHome:
     def __init__(self, robot: Robot, worker: Worker) -> None:
         self._robot, self._worker = robot, worker
-        self._waiting: deque[Chore] = deque()
-        self._running: Chore | None = None
+        self._waiting: deque[Routine] = deque()
+        self._running: Routine | None = None
         self._interrupted = False
 
     @property
     def busy(self) -> bool:
         return self._running is not None
 
-    def add(self, chores: Sequence[Chore]) -> None:
-        self._waiting.extend(chores)
+    def add(self, routines: Sequence[Routine]) -> None:
+        self._waiting.extend(routines)
         self._start_next()
 
     def interrupt(self) -> None:
@@ -30,15 +30,15 @@ class Chores:
             self._robot.stop()
 
     def poll(self) -> str | None:
-        """Why a chore has just failed, if one has."""
+        """Why a routine has just failed, if one has."""
         if (outcome := self._worker.take()) is None:
             if self._interrupted:
                 self._robot.stop()  # The first may have come before the homing began.
             return None
-        chore, interrupted, self._running, self._interrupted = self._running, self._interrupted, None, False
+        routine, interrupted, self._running, self._interrupted = self._running, self._interrupted, None, False
         if outcome.failure is not None and not interrupted:
             self._waiting.clear()
-            return f"{chore} failed: {outcome.failure.text}"
+            return f"{routine} failed: {outcome.failure.text}"
         self._start_next()
         return None
 

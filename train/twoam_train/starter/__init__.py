@@ -1,0 +1,1 @@
+"""The starter's recipe: a scripted teacher, its demonstrations, their labels, and a tokenizer."""
