@@ -17,9 +17,9 @@ from twoam.config import convert
 from twoam.images import encode_view
 from twoam.messages import Command, Observation
 from twoam.prompt import VIEWS, PromptEncoder
-from twoam_model.config import ModelConfig
-from twoam_model.expert import Expert
-from twoam_model.synthetic import random_weights
+from twoam_model.families.qwen_flow.config import ModelConfig
+from twoam_model.families.qwen_flow.expert import Expert
+from twoam_model.families.qwen_flow.synthetic import random_weights
 
 
 def transformers_config(config: ModelConfig, image_token: int) -> Any:

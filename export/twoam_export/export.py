@@ -20,8 +20,8 @@ from twoam_export.formats import FORMATS
 from twoam_export.reference import Case, prepare, run_reference
 from twoam_export.target import Target
 from twoam_model.checkpoint import Checkpoint
+from twoam_model.families.qwen_flow.stages import TORCH_DTYPES, StageModule, cut, to_array, to_tensor
 from twoam_model.layers import weights_as
-from twoam_model.stages import TORCH_DTYPES, StageModule, cut, to_array, to_tensor
 from twoam_runtime.policy.feed import Feeder
 
 _GOLDEN_MARGIN = 3

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from twoam.graphs import HOST_INPUTS, Program
 from twoam.messages import Array
 from twoam_export.samples import Sample
+from twoam_model.families.qwen_flow.model import ActionModel, Inputs
 from twoam_model.layers import weights_as
-from twoam_model.model import ActionModel, Inputs
 from twoam_runtime.policy.feed import Feeder
 
 

@@ -16,8 +16,8 @@ from twoam.files import atomic
 from twoam.prompt import PromptEncoder
 from twoam.spec import Spec
 from twoam_model import weights as tensor_files
-from twoam_model.config import ModelConfig
-from twoam_model.model import ActionModel
+from twoam_model.families.qwen_flow.config import ModelConfig
+from twoam_model.families.qwen_flow.model import ActionModel
 
 FORMAT, VERSION = "twoam-checkpoint", 1
 STARTER = Path(__file__).with_name("starter.pt")

@@ -7,8 +7,8 @@ import torch
 from twoam import hub
 from twoam.config import suggest
 from twoam.errors import InputError
-from twoam_model import starvla, synthetic
 from twoam_model.checkpoint import FORMAT, STARTER, Checkpoint
+from twoam_model.families.qwen_flow import starvla, synthetic
 from twoam_model.weights import read_file
 
 

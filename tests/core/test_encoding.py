@@ -10,7 +10,7 @@ from twoam.images import encode_view
 from twoam.prompt import PromptEncoder, command_text
 from twoam.spec import Stats
 from twoam.video import HINT_COLOURS, draw_command
-from twoam_model import synthetic
+from twoam_model.families.qwen_flow import synthetic
 
 TINY = synthetic.describe(*synthetic.WORKLOADS["tiny"])
 IMAGE, STATE = np.zeros((48, 64, 3), np.uint8), [0.4, 0, 0.2, 1, 0, 0, 0, 0]

@@ -14,9 +14,9 @@ import torch
 from twoam import Command, Observation, TwoamError, bundle, pose
 from twoam.codec import Codec
 from twoam.images import encode_view
-from twoam_model.model import Inputs
+from twoam_model.families.qwen_flow.model import Inputs
+from twoam_model.families.qwen_flow.stages import cut
 from twoam_model.sources import open_checkpoint
-from twoam_model.stages import cut
 from twoam_runtime import Policy
 from twoam_runtime.engines import gpu, vnni
 

@@ -11,7 +11,7 @@ from twoam.bundle import Bundle
 from twoam.codec import Codec
 from twoam_export.cli import main
 from twoam_model.checkpoint import Checkpoint
-from twoam_model.model import Inputs
+from twoam_model.families.qwen_flow.model import Inputs
 from twoam_runtime import Policy
 
 STORED = Path(__file__).parents[1] / "stored"

@@ -12,8 +12,8 @@ from twoam.spec import Stats
 from twoam_export import export as exporting
 from twoam_export.export import ParityError, export
 from twoam_export.target import Target, candidates
+from twoam_model.families.qwen_flow.stages import LanguageStage
 from twoam_model.sources import open_checkpoint
-from twoam_model.stages import LanguageStage
 from twoam_runtime.engines import gpu
 
 FP32, BF16 = (Target("torch", "cpu", precision) for precision in ("fp32", "bf16"))

@@ -7,10 +7,10 @@ from safetensors.torch import load_file, save_file
 
 from support import qwen
 from twoam import TwoamError
-from twoam_model import synthetic
-from twoam_model.config import ExpertConfig, ModelConfig
-from twoam_model.model import Inputs
-from twoam_model.qwen import Qwen
+from twoam_model.families.qwen_flow import synthetic
+from twoam_model.families.qwen_flow.config import ExpertConfig, ModelConfig
+from twoam_model.families.qwen_flow.model import Inputs
+from twoam_model.families.qwen_flow.qwen import Qwen
 
 EXPERT = ExpertConfig(blocks=2, width=32, heads=2, learned_tokens=2)
 

@@ -12,7 +12,7 @@ import yaml
 from support import qwen
 from twoam import Command, TwoamError
 from twoam.codec import Codec
-from twoam_model.model import Inputs
+from twoam_model.families.qwen_flow.model import Inputs
 from twoam_model.sources import open_checkpoint
 
 TEXT_WIDTH = 96

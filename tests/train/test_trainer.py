@@ -15,7 +15,7 @@ from support.toy_source import DOWN, REACH_M, Reaching
 from twoam import Command
 from twoam.codec import Codec
 from twoam_model.checkpoint import Checkpoint
-from twoam_model.model import Inputs
+from twoam_model.families.qwen_flow.model import Inputs
 from twoam_train.batches import Batches
 from twoam_train.config import TrainSettings, load_config
 from twoam_train.optimizer import rate_factor

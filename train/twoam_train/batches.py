@@ -15,7 +15,7 @@ from twoam.images import encode_view
 from twoam.messages import Array
 from twoam.prompt import PromptEncoder
 from twoam.spec import Spec
-from twoam_model.model import Inputs
+from twoam_model.families.qwen_flow.model import Inputs
 from twoam_train.config import Config
 from twoam_train.corruption import corrupt
 from twoam_train.samples import Samples, Source

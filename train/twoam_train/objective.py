@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from twoam_model.model import ActionModel
+from twoam_model.families.qwen_flow.model import ActionModel
 from twoam_train.batches import Batch
 from twoam_train.config import TrainSettings
 from twoam_train.samples import Samples

@@ -11,8 +11,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from twoam_model.language import LanguageLayer
-from twoam_model.vision import VisionBlock
+from twoam_model.families.qwen_flow.language import LanguageLayer
+from twoam_model.families.qwen_flow.vision import VisionBlock
 from twoam_train.config import TrainSettings
 
 

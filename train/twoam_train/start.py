@@ -15,11 +15,11 @@ from twoam.config import convert
 from twoam.errors import InputError
 from twoam.spec import PromptSpec, Spec
 from twoam_model.checkpoint import Checkpoint
-from twoam_model.config import ModelConfig
-from twoam_model.expert import Expert
-from twoam_model.qwen import Qwen
+from twoam_model.families.qwen_flow.config import ModelConfig
+from twoam_model.families.qwen_flow.expert import Expert
+from twoam_model.families.qwen_flow.qwen import Qwen
+from twoam_model.families.qwen_flow.synthetic import small_tokenizer
 from twoam_model.sources import open_checkpoint
-from twoam_model.synthetic import small_tokenizer
 from twoam_train.config import Config, find_function
 from twoam_train.statistics import Statistics, inherit
 

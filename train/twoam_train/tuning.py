@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from twoam.config import suggest
 from twoam.errors import InputError
-from twoam_model.model import ActionModel
+from twoam_model.families.qwen_flow.model import ActionModel
 from twoam_train.config import ModelSettings
 
 

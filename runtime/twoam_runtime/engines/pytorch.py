@@ -11,7 +11,7 @@ from twoam.errors import TwoamError
 from twoam.graphs import HOST_INPUTS, HOST_OUTPUT, Pass
 from twoam.messages import Array
 from twoam_model.checkpoint import Checkpoint
-from twoam_model.stages import StageModule, cut, to_array, to_tensor
+from twoam_model.families.qwen_flow.stages import StageModule, cut, to_array, to_tensor
 from twoam_runtime.engines.memory import MARKS, HostMemory, Step, between_marks, stage_times
 
 _RUNS_BEFORE_CAPTURE = 3

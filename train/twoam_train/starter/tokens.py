@@ -7,7 +7,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from twoam.messages import HINTS, POINT_RANGE
 from twoam.prompt import IMAGE_END, IMAGE_START, IMAGE_TOKEN
-from twoam_model.model import ActionModel
+from twoam_model.families.qwen_flow.model import ActionModel
 
 MARKERS = ("<|unknown|>", "<|im_end|>", IMAGE_START, IMAGE_TOKEN, IMAGE_END)
 KEYWORDS = {

@@ -12,8 +12,8 @@ from torch import Tensor
 from twoam.errors import InputError
 from twoam.spec import Contract, PromptSpec, Spec, Stats
 from twoam_model.checkpoint import Checkpoint
-from twoam_model.config import ExpertConfig, ModelConfig
-from twoam_model.qwen import Qwen
+from twoam_model.families.qwen_flow.config import ExpertConfig, ModelConfig
+from twoam_model.families.qwen_flow.qwen import Qwen
 from twoam_model.weights import Source
 
 Conventions = Literal["libero", "raw"]

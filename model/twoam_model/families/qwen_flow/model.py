@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from twoam.graphs import MASKED
 from twoam.prompt import VIEWS, PromptEncoder
 from twoam.spec import Spec
-from twoam_model.config import ModelConfig
-from twoam_model.expert import Expert, Memory
-from twoam_model.language import LanguageModel, token_positions, view_starts
-from twoam_model.vision import Stem, VisionTower
+from twoam_model.families.qwen_flow.config import ModelConfig
+from twoam_model.families.qwen_flow.expert import Expert, Memory
+from twoam_model.families.qwen_flow.language import LanguageModel, token_positions, view_starts
+from twoam_model.families.qwen_flow.vision import Stem, VisionTower
 
 
 class Inputs(NamedTuple):

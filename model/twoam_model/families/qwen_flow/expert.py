@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from twoam_model import layers
-from twoam_model.config import ExpertConfig
+from twoam_model.families.qwen_flow.config import ExpertConfig
 from twoam_model.layers import LayerNorm, Mlp
 
 TIME_CHANNELS = 256

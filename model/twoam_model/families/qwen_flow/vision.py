@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from twoam_model import layers
-from twoam_model.config import VisionConfig
+from twoam_model.families.qwen_flow.config import VisionConfig
 from twoam_model.layers import LayerNorm, Mlp
 
 MID_GREY = 127.5

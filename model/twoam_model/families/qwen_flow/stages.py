@@ -10,10 +10,10 @@ from twoam.graphs import Buffer, DType, Graph, Port, Program, numpy_dtype
 from twoam.messages import Array
 from twoam.prompt import VIEWS
 from twoam.spec import Spec
-from twoam_model.expert import Timing
+from twoam_model.families.qwen_flow.expert import Timing
+from twoam_model.families.qwen_flow.model import ActionModel
+from twoam_model.families.qwen_flow.vision import Stem
 from twoam_model.layers import weights_as
-from twoam_model.model import ActionModel
-from twoam_model.vision import Stem
 
 MAX_PART_PARAMETERS = 620_000_000
 """TensorRT needs three times a graph's weights to build it, so the language model is cut into parts."""

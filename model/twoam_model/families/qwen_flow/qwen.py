@@ -10,7 +10,7 @@ from torch import Tensor
 
 from twoam import hub
 from twoam.errors import InputError
-from twoam_model.config import LanguageConfig, ModelConfig, VisionConfig
+from twoam_model.families.qwen_flow.config import LanguageConfig, ModelConfig, VisionConfig
 from twoam_model.weights import Source, read_file
 
 _DESCRIPTION_FILES = ["config.json", "tokenizer.json", "preprocessor_config.json"]

@@ -10,7 +10,7 @@ from twoam.graphs import MASKED
 from twoam.messages import Array
 from twoam.prompt import VIEWS
 from twoam_model import layers
-from twoam_model.config import LanguageConfig
+from twoam_model.families.qwen_flow.config import LanguageConfig
 from twoam_model.layers import RMSNorm
 
 

@@ -9,7 +9,7 @@ from twoam.codec import ACTION_FEATURES, STATE_FEATURES
 from twoam.prompt import IMAGE_END, IMAGE_START, IMAGE_TOKEN
 from twoam.spec import Contract, PromptSpec, Spec, Stats
 from twoam_model.checkpoint import Checkpoint
-from twoam_model.config import ExpertConfig, LanguageConfig, ModelConfig, VisionConfig
+from twoam_model.families.qwen_flow.config import ExpertConfig, LanguageConfig, ModelConfig, VisionConfig
 
 REFERENCE_COMMAND_TOKENS = 57
 """With the 135 tokens up to the command, the reference workload's prompt is always 192 long."""

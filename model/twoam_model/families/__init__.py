@@ -1,0 +1,1 @@
+"""One folder for each kind of model: how its checkpoints are read, its forward pass, and its graphs."""
