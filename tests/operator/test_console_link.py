@@ -11,21 +11,22 @@ from support.rig import GO, Rig
 from twoam import Command
 from twoam.operator import OperatorInput, Status
 from twoam.wire import Server
-from twoam_runtime.run import desk
+from twoam_runtime.operator import console_link
+from twoam_runtime.operator.station import OperatorStation
 
 MINE = Command("mine", move=(1, 2))
 
 
 @pytest.fixture
 def console(monkeypatch):
-    monkeypatch.setattr(desk, "STATUS_S", 0)
-    monkeypatch.setattr(desk, "CONSOLE_TIMEOUT_S", 60)
+    monkeypatch.setattr(console_link, "STATUS_S", 0)
+    monkeypatch.setattr(console_link, "CONSOLE_TIMEOUT_S", 60)
     fake = SimpleNamespace(outage=None, expected_to_answer=nullcontext, answer=OperatorInput(override=MINE), shown=[])
     with Server("tcp://127.0.0.1:0", Status) as server:
         thread = threading.Thread(target=server.serve, args=[lambda status: fake.shown.append(status) or fake.answer])
         thread.start()
-        with closing(desk.ConsoleLink(fake, server.address, "task", True, 0)) as link:
-            operator = desk.Desk(lambda _: None, None, link, {})
+        with closing(console_link.ConsoleLink(fake, server.address, "task", True, 0)) as link:
+            operator = OperatorStation(lambda _: None, None, link, {})
             fake.rig = Rig(watchers=[operator.watch], operator=operator.listen)
             yield fake
         server.stop()

@@ -9,10 +9,10 @@ import pytest
 
 from support.rig import Arm, Camera, Says, Scripted, along_y
 from support.runs import broken_limits
+from twoam_runtime import clock
 from twoam_runtime.clock import WallClock
 from twoam_runtime.control import Rules
 from twoam_runtime.control.metrics import Histogram, Metrics
-from twoam_runtime.run import clock
 from twoam_runtime.run.loop import Loop, Peers
 from twoam_runtime.run.priority import Priority
 from twoam_runtime.workers import ThreadWorker

@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 from twoam.errors import InputError, TwoamError
-from twoam_sim import assets, build, demos, mujoco_gl
+from twoam_sim import assets, build, mujoco_gl
 from twoam_sim.layouts import official_layouts, unseen_layout
 from twoam_sim.physics import Simulation
 from twoam_sim.tasks import BASKETS, TASKS
 from twoam_sim.truth import Truth
+from twoam_train.starter import cli as demos
 from twoam_train.starter.demos import FRAME_EVERY, Demonstration
 
 
