@@ -1,11 +1,12 @@
 """The VLM Agent's settings, and their command-line form, which `twoam-agent` and `twoam-eval` share."""
 
-import argparse
 from collections.abc import Callable
 from typing import Annotated, Any
 
+import click
 from msgspec import Meta
 
+from twoam.cli import options
 from twoam.config import Settings, convert
 from twoam.errors import InputError
 from twoam.messages import MAX_IMAGE_SIDE
@@ -52,18 +53,20 @@ _FLAGS: dict[str, tuple[str, str, Callable[[str], object], str]] = {
 }
 
 
-def add_vlm_arguments(parser: argparse.ArgumentParser) -> None:
-    group, defaults = parser.add_argument_group("the VLM Agent"), VlmOptions()
-    for key, (flag, metavar, kind, text) in _FLAGS.items():
-        text = f"{text} (default: {getattr(defaults, key)})"
-        group.add_argument(flag, dest=f"vlm_{key}", metavar=metavar, type=kind, help=text)
-    text = "believe every reading at once, to measure what confirmation is worth"
-    group.add_argument("--no-confirm", dest="vlm_confirm", action="store_false", default=None, help=text)
+_DEFAULTS = VlmOptions()
+vlm_options = options(
+    *(
+        click.option(flag, key, type=kind, metavar=metavar, help=f"{text} (default: {getattr(_DEFAULTS, key)})")
+        for key, (flag, metavar, kind, text) in _FLAGS.items()
+    ),
+    click.option("--no-confirm", is_flag=True, help="believe every VLM reading, to measure what confirmation is worth"),
+)
+"""For a command that hands their values to `given_vlm_options`."""
 
 
-def vlm_options(args: argparse.Namespace) -> dict[str, Any]:
+def given_vlm_options(no_confirm: bool, **values: Any) -> dict[str, Any]:
     """The options that were given, for `open_agent`."""
-    given = {key: value for key in [*_FLAGS, "confirm"] if (value := getattr(args, f"vlm_{key}")) is not None}
-    for key in given.keys() & _FLAGS:  # One at a time, so that a mistake is reported under its flag.
+    given = {key: values[key] for key in _FLAGS if values[key] is not None}
+    for key in given:  # One at a time, so that a mistake is reported under its flag.
         convert({key: given[key]}, VlmOptions, _FLAGS[key][0])
-    return given
+    return given | ({"confirm": False} if no_confirm else {})

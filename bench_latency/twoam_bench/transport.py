@@ -9,11 +9,12 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
+import click
 import numpy as np
 
 from twoam.cli import command
@@ -131,11 +132,12 @@ async def _serve_openpi() -> None:
         await server.serve_forever()
 
 
-@command
-def _client(argv: Sequence[str] | None) -> None:
+@command("python -m twoam_bench.transport client")
+@click.argument("size", type=int, nargs=2)
+@click.argument("calls", type=int)
+def _client(size: tuple[int, int], calls: int) -> None:
     """As a command, it stops its servers when it is terminated."""
-    height, width, calls = map(int, argv or ())
-    print(json.dumps(_time_calls((height, width), calls)), flush=True)
+    print(json.dumps(_time_calls(size, calls)), flush=True)
 
 
 if __name__ == "__main__":

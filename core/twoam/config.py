@@ -41,3 +41,30 @@ def read_toml(path: Path) -> dict[str, Any]:
         return msgspec.toml.decode(path.read_text(encoding="utf-8-sig"))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not valid UTF-8 TOML: {error}") from None
+
+
+def parse_change(text: str) -> tuple[str, Any]:
+    """The dotted key and the value of `--set table.key=3`. The value is TOML, or else plain text."""
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"--set takes KEY=VALUE, such as table.key=3, not `{text}`")
+    try:
+        return key.strip(), msgspec.toml.decode(f"value = {value}")["value"]
+    except msgspec.DecodeError:
+        return key.strip(), value  # The shell has taken its quotes away.
+
+
+def apply_change(tables: dict[str, Any], dotted: str, value: Any) -> None:
+    """Set a key such as `data.sets.0.path`, and make the tables that lead to it."""
+    *parents, key = dotted.split(".")
+    table: Any = tables
+    try:
+        for parent in parents:
+            if isinstance(table, dict) and table.get(parent) is None:
+                table[parent] = {}
+            table = table[int(parent) if isinstance(table, list) else parent]
+        table[key] = value
+    except (ValueError, IndexError, TypeError):
+        raise InputError(
+            f"{dotted} cannot be set, because {'.'.join(parents)} is not a table. Tables in a list count from 0"
+        ) from None

@@ -13,6 +13,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import click
+
 from twoam.cli import command, say
 from twoam.errors import TwoamError
 from twoam.files import atomic
@@ -86,13 +88,16 @@ def _build_in_child(scene: Scene, path: Path, stock_look: bool) -> None:
             raise TwoamError(f"LIBERO could not build its scene from {assets}: {cause}. See docs/simulation.md")
 
 
-@command
-def _build(_: object) -> None:
-    name, assets, target, stock_look = sys.argv[1:]
+@command("python -m twoam_sim.build")
+@click.argument("name")
+@click.argument("assets", type=Path)
+@click.argument("target")
+@click.argument("stock_look")
+def _build(name: str, assets: Path, target: str, stock_look: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         problem = Path(scratch, "scene.bddl")
         problem.write_text(problem_text(SCENES[name]))
-        env = open_libero(problem, Path(assets))
+        env = open_libero(problem, assets)
     # The official evaluation reloads MuJoCo's saved XML. That loses `inertiagrouprange`, which makes objects 2 to 8
     # times heavier. The bottle stands, and the human demonstrations replay, only so.
     xml = env.sim.model.get_xml()

@@ -15,4 +15,4 @@ def test_a_unit_starts_its_command_with_options_that_exist(path):
     program, *arguments = shlex.split(unit["Service"]["ExecStart"])
     assert Path(program).name == path.stem
     command = importlib.import_module(f"twoam_runtime.cli.{path.stem.removeprefix('twoam-')}")
-    assert not getattr(command._parser().parse_args(arguments), "armed", False)
+    assert not command.main.make_context(path.stem, arguments).params.get("armed")

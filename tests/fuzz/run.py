@@ -3,7 +3,6 @@
 An input that breaks one is written to tests/fuzz/found/, where the ordinary tests replay it from then on.
 """
 
-import argparse
 import json
 import math
 import os
@@ -15,6 +14,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import click
 import msgpack
 
 HERE = Path(__file__).resolve().parent
@@ -88,23 +88,23 @@ def run_child(name, seconds, corpus):
     return not status
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--seconds", type=int, default=600, help="for each target")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many run side by side")
-    parser.add_argument("--corpus", type=Path, default=HERE.parents[1] / "build" / "fuzz", help="kept between runs")
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.child:
-        return fuzz(args.only[0], args.seconds, args.corpus / args.only[0])
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--only", type=click.Choice(NAMES), multiple=True, default=NAMES, help="may be repeated")
+@click.option("--seconds", default=600, help="for each target")
+@click.option("--jobs", default=os.cpu_count(), help="how many run side by side")
+@click.option("--corpus", type=Path, default=HERE.parents[1] / "build" / "fuzz", help="kept between runs")
+@click.option("--child", is_flag=True, hidden=True)
+def main(only, seconds, jobs, corpus, child):
+    """Fuzz twoam's parsers."""
+    if child:
+        sys.exit(fuzz(only[0], seconds, corpus / only[0]))
     os.nice(19)
     (HERE / "found").mkdir(exist_ok=True)
-    args.corpus.mkdir(parents=True, exist_ok=True)
-    print(f"Fuzzing {', '.join(args.only)} for {args.seconds} s under {MEMORY_MB} MB each", flush=True)
-    with ThreadPoolExecutor(args.jobs) as pool:
-        return int(not all(list(pool.map(lambda name: run_child(name, args.seconds, args.corpus), args.only))))
+    corpus.mkdir(parents=True, exist_ok=True)
+    print(f"Fuzzing {', '.join(only)} for {seconds} s under {MEMORY_MB} MB each", flush=True)
+    with ThreadPoolExecutor(jobs) as pool:
+        sys.exit(not all(list(pool.map(lambda name: run_child(name, seconds, corpus), only))))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -46,4 +46,4 @@ def test_help_needs_no_extra(entry):
         f"import sys; sys.modules.update(dict.fromkeys({absent})); from {entry.module} import main; main(['--help'])"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.stdout.startswith(f"usage: {entry.name}"), result.stderr
+    assert result.stdout.startswith(f"Usage: {entry.name}"), result.stderr

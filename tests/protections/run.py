@@ -1,6 +1,5 @@
 """Takes each protection out of a copy of the source in turn, and requires its test to fail: `make test-protections`."""
 
-import argparse
 import os
 import shutil
 import subprocess
@@ -8,7 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import click
 from table import FAULTS
+
+from twoam.cli import command
 
 ROOT = Path(__file__).resolve().parents[2]
 TESTS_FAILED = 1
@@ -54,10 +56,11 @@ def check(copy, removal):
     return status == TESTS_FAILED, words
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", default=[""], help="words of the faults to check")
-    only, results = parser.parse_args().only, []
+@command("tests/protections/run.py")
+@click.argument("only", nargs=-1)
+def main(only):
+    """Check the faults whose names hold any of the words ONLY, or all of them."""
+    only, results = only or [""], []
     with tempfile.TemporaryDirectory() as scratch:
         copy = copy_checkout(Path(scratch))
         for fault, removals in FAULTS.items():

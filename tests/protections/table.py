@@ -334,8 +334,8 @@ FAULTS = {
         ),
         Removal(
             f"{RUNTIME}cli/serve.py",
-            "serve.bind(args.protocol, address, args.keys).close()",
-            "_early = serve.bind(args.protocol, address, args.keys)",
+            "serve.bind(protocol, address, keys).close()",
+            "_early = serve.bind(protocol, address, keys)",
             "wire/test_serve.py::test_the_port_opens_and_ready_is_said_only_after_warm_up",
         ),
     ],

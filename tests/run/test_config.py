@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from twoam.config import parse_change
 from twoam.errors import InputError
 from twoam_runtime.control.limits import Limits
 from twoam_runtime.run import config
@@ -57,7 +58,7 @@ def test_a_mistake_in_the_file_is_named(file, text, message):
 
 
 def test_the_command_line_changes_single_keys(file):
-    changes = dict(map(config.parse_change, ["robot.address=10.0.0.1", "robot.gripper=false", "limits.frame_age_s=1"]))
+    changes = dict(map(parse_change, ["robot.address=10.0.0.1", "robot.gripper=false", "limits.frame_age_s=1"]))
     changed = config.for_run(None, changes, print)
     assert changed.robot_options == {"address": "10.0.0.1", "gripper": False}
     assert changed.limits == {"speed_m_s": 0.1, "frame_age_s": 1}

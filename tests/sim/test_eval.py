@@ -100,7 +100,7 @@ def test_an_endpoint_that_keeps_failing_gives_an_error_and_no_score(starter_bund
         ("--tasks 1,11", "from 1 to 10"),
         ("--tasks one", "such as 1,3,8"),
         ("--episodes 0", "--episodes"),
-        ("--episodes 99999999", "the limit is"),
+        ("--episodes 99999999", "1<=x<=10000"),
         ("--seed -1", "--seed"),
         ("--shard 3/2", "K/N"),
         ("--delay-ms nan", "milliseconds"),
@@ -118,9 +118,6 @@ def test_mistakes_end_in_a_message_before_anything_is_written(
     starter_bundle, tmp_path, monkeypatch, capsys, options, message
 ):
     monkeypatch.chdir(tmp_path)
-    try:
-        status = main(["--bundle", str(starter_bundle), *options.split()])
-    except SystemExit as usage:
-        status = usage.code
+    status = main(["--bundle", str(starter_bundle), *options.split()])
     assert status in (1, 2) and message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())

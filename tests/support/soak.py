@@ -1,6 +1,5 @@
 """Run twoam-run in real time while its server and its Agent are killed and frozen at random, then audit the run."""
 
-import argparse
 import os
 import random
 import re
@@ -12,10 +11,12 @@ from contextlib import suppress
 from functools import partial
 from itertools import product
 
+import click
 import numpy as np
 import psutil
 
 from support.runs import Run, audit, ideal_run, only_recording
+from twoam import cli
 from twoam_runtime.recording import Recording
 
 INJURIES = list(product(["killed", "frozen"], ["policy", "agent"]))
@@ -116,14 +117,18 @@ def soak(bundle, folder, seconds, injuries, seed=0, strict_ticks=True):
     return figures, problems
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bundle", required=True, type=os.path.abspath)
-    parser.add_argument("--minutes", type=float, default=60)
-    parser.add_argument("--injuries", type=int, default=220)
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+@cli.command("python -m support.soak")
+@click.option("--bundle", required=True, type=os.path.abspath, metavar="DIR")
+@click.option("--minutes", default=60.0)
+@click.option("--injuries", default=220)
+@click.option("--seed", default=0)
+def main(bundle, minutes, injuries, seed):
+    """Soak twoam-run in faults, and print its figures and problems."""
     with tempfile.TemporaryDirectory() as scratch:
-        figures, problems = soak(args.bundle, scratch, args.minutes * 60, args.injuries, args.seed)
+        figures, problems = soak(bundle, scratch, minutes * 60, injuries, seed)
     print(*(f"{name}: {value}" for name, value in figures.items()), *problems[:50] or ["no problems"], sep="\n")
-    sys.exit(bool(problems))
+    return int(bool(problems))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

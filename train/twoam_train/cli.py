@@ -1,48 +1,57 @@
 """twoam-train: demonstrations to a checkpoint."""
 
-import argparse
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from twoam.cli import command, positive, say
+import click
+
+from twoam.cli import POSITIVE, command, exclusive, say
 from twoam.errors import InputError
 
 REVIEW_EPISODES, SAMPLES = 3, 256
 
 
-@command
-def main(argv: Sequence[str] | None) -> int:
-    parser = argparse.ArgumentParser(prog="twoam-train", description="Train an Action Model on demonstrations.")
-    parser.add_argument("config", help="a TOML file, or a config that ships with twoam: starter, paper-4b")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as train.steps=100")
-    job = parser.add_mutually_exclusive_group(required=True)
-    job.add_argument("--out", type=Path, metavar="DIR", help="train, and write DIR/model.pt; resumes the run in DIR")
-    job.add_argument("--review", type=Path, metavar="FILE.mp4", help="draw the labels over the demonstrations")
-    job.add_argument("--samples", type=Path, metavar="FILE.npz", help="write samples for twoam-export --calibrate")
-    counts = f"episodes of each set to review ({REVIEW_EPISODES}), or samples to write ({SAMPLES})"
-    parser.add_argument("--count", type=positive, metavar="N", help=counts)
-    args = parser.parse_args(argv)
-    if args.count and args.out:
+@command("twoam-train")
+@click.argument("name", metavar="CONFIG")
+@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="such as train.steps=100")
+@click.option("--out", type=Path, metavar="DIR", help="train, and write DIR/model.pt; resumes the run in DIR")
+@click.option("--review", "video", type=Path, metavar="FILE.mp4", help="or draw the labels over the demonstrations")
+@click.option("--samples", type=Path, metavar="FILE.npz", help="or write samples for twoam-export --calibrate")
+@click.option(
+    "--count",
+    type=POSITIVE,
+    metavar="N",
+    help=f"episodes of each set to review ({REVIEW_EPISODES}), or samples to write ({SAMPLES})",
+)
+def main(
+    name: str, settings: Sequence[str], out: Path | None, video: Path | None, samples: Path | None, count: int | None
+) -> int:
+    """Train an Action Model on demonstrations.
+
+    CONFIG is a TOML file, or a config that ships with twoam: starter, paper-4b.
+    """
+    exclusive("--out", "--review", "--samples", required=True)
+    if count and out:
         raise InputError("--count is for --review or --samples. To train, use --set train.steps=N")
 
     from twoam_train.config import load_config
 
-    config = load_config(args.config, args.set)
-    if args.out:
+    config = load_config(name, settings)
+    if out:
         from twoam_train.trainer import Trainer
 
-        return 0 if Trainer(config, args.out).run() else 128 + signal.SIGINT
+        return 0 if Trainer(config, out).run() else 128 + signal.SIGINT
 
     from twoam_train import review
 
     contract = config.final_contract()
-    if args.review:
-        review.write_overlay(args.review, config.data, contract, args.count or REVIEW_EPISODES)
-    else:
-        review.write_samples(args.samples, config, contract, args.count or SAMPLES)
-    say(f"saved {args.review or args.samples}")
+    if video:
+        review.write_overlay(video, config.data, contract, count or REVIEW_EPISODES)
+    elif samples:
+        review.write_samples(samples, config, contract, count or SAMPLES)
+    say(f"saved {video or samples}")
     return 0
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from twoam.config import Settings, convert, read_toml, suggest
+from twoam.config import Settings, apply_change, convert, parse_change, read_toml, suggest
 from twoam.errors import InputError
 from twoam.messages import STATE_DIM
 from twoam.spec import Contract
@@ -117,7 +117,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
         raise InputError(f"`{name}` is neither a file nor a config that ships with twoam. {suggest(name, [*shipped])}")
     tables = read_toml(path)
     for override in overrides:
-        _apply(override, tables)
+        apply_change(tables, *parse_change(override))
     return upgraded(convert(tables, Config, name))
 
 
@@ -135,22 +135,3 @@ def find_function(key: str, reference: str) -> Callable[..., Any]:
         return pkgutil.resolve_name(reference)
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"{key} must name a `module:function`, and `{reference}` does not: {error}") from None
-
-
-def _apply(override: str, tables: Any) -> None:
-    dotted, equals, text = override.partition("=")
-    if not equals:
-        raise InputError(f"--set takes KEY=VALUE, such as train.steps=100, not `{override}`")
-    try:
-        value = msgspec.toml.decode(f"value = {text}")["value"]
-    except msgspec.DecodeError:
-        value = text  # The shell has taken its quotes away.
-    *parents, key = dotted.strip().split(".")
-    try:
-        for parent in parents:
-            tables = tables[int(parent)] if isinstance(tables, list) else tables.setdefault(parent, {})
-        tables[key] = value
-    except (ValueError, IndexError, TypeError, AttributeError):
-        raise InputError(
-            f"--set {dotted}: the config has no such table. Lists count from 0: data.sets.0.path"
-        ) from None

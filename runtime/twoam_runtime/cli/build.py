@@ -1,27 +1,25 @@
 """`twoam-build`: a bundle's graphs to TensorRT engines, on the machine that will run them."""
 
-import argparse
 import sys
-from collections.abc import Sequence
+
+import click
 
 from twoam.bundle import Bundle
 from twoam.cli import command
-from twoam_runtime.engines import gpu
+from twoam_runtime.cli.options import parse_sm
 
 
-@command
-def main(argv: Sequence[str] | None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="twoam-build", description="Compile a bundle to TensorRT engines for this machine's GPU."
-    )
-    parser.add_argument("bundle", metavar="BUNDLE", help="a folder from twoam-export, or a Hugging Face repository")
-    parser.add_argument(
-        "--gpu", type=gpu.parse_sm, metavar="NAME", help="TensorRT for RTX only: another GPU, e.g. sm89"
-    )
-    args = parser.parse_args(argv)
+@command("twoam-build")
+@click.argument("bundle")
+@click.option("--gpu", "sm", type=parse_sm, metavar="NAME", help="TensorRT for RTX only: another GPU, e.g. sm89")
+def main(bundle: str, sm: int | None) -> None:
+    """Compile BUNDLE to TensorRT engines for this machine's GPU.
+
+    BUNDLE is a folder from twoam-export, or a Hugging Face repository.
+    """
     from twoam_runtime.engines.trt_build import build
 
-    build(Bundle.open(args.bundle), args.gpu)
+    build(Bundle.open(bundle), sm)
 
 
 if __name__ == "__main__":

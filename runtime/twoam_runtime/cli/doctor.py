@@ -1,24 +1,25 @@
-"""twoam-doctor: write a starter config if there is none, then check this machine and all that the config names."""
+"""twoam-doctor: check a machine and its rig."""
 
-import argparse
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
-from twoam.cli import command, say
+import click
+
+from twoam.cli import command, exclusive, say
 
 STYLES = {"ok": "green", "skip": "dim", "warn": "yellow", "FAIL": "bold red"}
 
 
-@command
-def main(argv: Sequence[str] | None) -> int:
-    parser = argparse.ArgumentParser(prog="twoam-doctor", description=__doc__, epilog="It never moves the arm.")
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--config", type=Path, default=Path("twoam.toml"), metavar="FILE", help="default: %(default)s")
-    add("--bundle", metavar="DIR", help="on a machine that only serves: check it and this bundle, with no config")
-    text = "where the cameras' pictures go (default: %(default)s)"
-    parser.add_argument("--snapshots", type=Path, default=Path("snapshots"), metavar="DIR", help=text)
-    args = parser.parse_args(argv)
+@command("twoam-doctor")
+@click.option("--config", "file", type=Path, default="twoam.toml", metavar="FILE")
+@click.option("--bundle", metavar="DIR", help="on a machine that only serves: check it and this bundle, with no config")
+@click.option("--snapshots", type=Path, default="snapshots", metavar="DIR", help="where the cameras' pictures go")
+def main(file: Path, bundle: str | None, snapshots: Path) -> int:
+    """Write a starter config if there is none, then check this machine and all that the config names.
+
+    It never moves the arm.
+    """
+    exclusive("--config", "--bundle")
 
     from rich.console import Console
     from rich.text import Text
@@ -27,14 +28,14 @@ def main(argv: Sequence[str] | None) -> int:
     from twoam_runtime.operator.display import printable
     from twoam_runtime.run import config
 
-    if args.bundle is not None:
-        rig = config.Config(policy=config.PolicyConfig(bundle=args.bundle))
+    if bundle is not None:
+        rig = config.Config(policy=config.PolicyConfig(bundle=bundle))
     else:
-        if doctor.write_starter(args.config):
-            say(f"Wrote {args.config}. Fill in its empty values, then run twoam-doctor again.")
-        rig = config.load(args.config)
+        if doctor.write_starter(file):
+            say(f"Wrote {file}. Fill in its empty values, then run twoam-doctor again.")
+        rig = config.load(file)
     console, failures = Console(), 0
-    for name, (status, text) in doctor.examine(rig, args.snapshots):
+    for name, (status, text) in doctor.examine(rig, snapshots):
         console.print(Text.assemble((f"{status:<6}", STYLES[status]), f"{name:<12}{printable(text)}"), soft_wrap=True)
         failures += status == "FAIL"
     say(f"{failures} of the checks failed." if failures else "No check failed.")

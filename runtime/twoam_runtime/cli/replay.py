@@ -1,13 +1,14 @@
-"""twoam-replay: summarise a recording, draw it, and play it through the control step or another bundle."""
+"""twoam-replay: look into a recording."""
 
-import argparse
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from twoam.cli import command, progress, say
+import click
+
+from twoam.cli import command, exclusive, keys_option, progress, say
 from twoam.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,28 +19,6 @@ if TYPE_CHECKING:
 SHOWN_FAULTS = 20
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="twoam-replay", description=__doc__)
-    add = parser.add_argument
-    text = "a recording, or a folder for its newest one (default: recordings)"
-    add("recording", nargs="?", type=Path, default=Path("recordings"), help=text)
-    add("--video", type=Path, metavar="FILE", help="write an MP4 with the hints drawn")
-    add("--html", type=Path, metavar="FILE", help="write a report in one file")
-    add(
-        "--repair",
-        type=Path,
-        metavar="FILE",
-        help="copy a recording that was cut short, with the index that viewers need",
-    )
-    other = parser.add_mutually_exclusive_group().add_argument
-    other("--bundle", metavar="DIR", help="compute every chunk again with this bundle")
-    other("--policy", metavar="ADDRESS", help="compute every chunk again with this server")
-    add("--engine", default="auto", metavar="NAME", help="the bundle's engine (default: auto)")
-    add("--keys", metavar="DIR", help="a folder made by twoam-keys, for a server beyond loopback")
-    add("--tolerance-mm", type=float, metavar="MM", help="fail on a larger difference, or any gripper flip")
-    return parser
-
-
 def _newest(path: Path) -> Path:
     found = max(path.glob("*.mcap"), key=lambda file: file.stat().st_mtime, default=None) if path.is_dir() else path
     if found is None or not found.exists():
@@ -47,16 +26,16 @@ def _newest(path: Path) -> Path:
     return found
 
 
-def _sinks(args: argparse.Namespace, recording: "Recording", stack: ExitStack) -> Iterator["Sink"]:
+def _sinks(video: Path | None, repair: Path | None, recording: "Recording", stack: ExitStack) -> Iterator["Sink"]:
     from twoam.files import atomic
     from twoam_runtime.recording.video import VideoSink
     from twoam_runtime.recording.writer import RecordingWriter
 
-    if args.video:
-        draft = stack.enter_context(atomic(args.video))
+    if video:
+        draft = stack.enter_context(atomic(video))
         yield stack.enter_context(closing(VideoSink(draft, recording.header.rules.contract.rate_hz)))
-    if args.repair:
-        yield stack.enter_context(closing(RecordingWriter(stack.enter_context(atomic(args.repair)), recording.header)))
+    if repair:
+        yield stack.enter_context(closing(RecordingWriter(stack.enter_context(atomic(repair)), recording.header)))
 
 
 def _findings(recording: "Recording", result: "Comparison", compared_with: str | None) -> dict[str, str]:
@@ -69,11 +48,36 @@ def _findings(recording: "Recording", result: "Comparison", compared_with: str |
     return findings | {"replayed targets": f"{result.targets}{others}"}
 
 
-@command
-def main(argv: Sequence[str] | None) -> int:
-    args = _parser().parse_args(argv)
-    path = _newest(args.recording)
-    for output in (args.video, args.html, args.repair):
+@command("twoam-replay")
+@click.argument("path", type=Path, default="recordings", metavar="[RECORDING]")
+@click.option("--video", type=Path, metavar="FILE", help="write an MP4 with the hints drawn")
+@click.option("--html", type=Path, metavar="FILE", help="write a report in one file")
+@click.option(
+    "--repair", type=Path, metavar="FILE", help="copy a recording that was cut short, with an index for viewers"
+)
+@click.option("--bundle", metavar="DIR", help="compute every chunk again with this bundle")
+@click.option("--policy", "address", metavar="ADDRESS", help="compute every chunk again with this server")
+@click.option("--engine", default="auto", metavar="NAME", help="the bundle's engine")
+@keys_option
+@click.option("--tolerance-mm", type=float, metavar="MM", help="fail on a larger difference, or any gripper flip")
+def main(
+    path: Path,
+    video: Path | None,
+    html: Path | None,
+    repair: Path | None,
+    bundle: str | None,
+    address: str | None,
+    engine: str,
+    keys: str | None,
+    tolerance_mm: float | None,
+) -> int:
+    """Summarise a recording, draw it, and play it through the control step or another bundle.
+
+    RECORDING is a file, or a folder for its newest one (default: recordings).
+    """
+    exclusive("--bundle", "--policy")
+    path = _newest(path)
+    for output in (video, html, repair):
         if output and output.exists() and (output.is_dir() or output.suffix == ".mcap" or output.samefile(path)):
             raise InputError(f"{output} exists, and a recording or a folder is never overwritten. Name another file")
 
@@ -88,12 +92,11 @@ def main(argv: Sequence[str] | None) -> int:
     summary = Summary(recording.header)
     with ExitStack() as stack:
         policy = None
-        if args.bundle or args.policy:
-            policy = (
-                Policy.load(args.bundle, args.engine) if args.bundle else Policy.connect(args.policy, keys=args.keys)
-            )
-            stack.enter_context(policy)
-        sinks = list(_sinks(args, recording, stack))
+        if bundle:
+            policy = stack.enter_context(Policy.load(bundle, engine))
+        elif address:
+            policy = stack.enter_context(Policy.connect(address, keys=keys))
+        sinks = list(_sinks(video, repair, recording, stack))
 
         def entries() -> Iterator["Entry"]:
             stream = recording.entries("all" if sinks else "exact" if policy else "none")
@@ -104,24 +107,24 @@ def main(argv: Sequence[str] | None) -> int:
                 yield entry
 
         result = replay(entries(), recording.header.rules, policy)
-        if args.video and not summary.stills:
+        if video and not summary.stills:
             raise InputError(f"{path} holds no views, so there is no video to make")
 
     findings = _findings(recording, result, None if policy is None else policy.description)
-    if args.html:
-        with atomic(args.html) as draft:
+    if html:
+        with atomic(html) as draft:
             draft.write_text(report.render(recording, summary, findings), encoding="utf-8")
     for name, text in ({"file": str(path)} | summary.facts() | findings).items():
         print(f"{name + ':':18}{printable(text)}")
     for fault in list(summary.faults)[-SHOWN_FAULTS:]:
         print(f"fault at {fault.time_s:.2f} s: {printable(fault.text)}")
     print_metrics(summary.metrics)
-    if args.tolerance_mm is None:
+    if tolerance_mm is None:
         return 0
     if policy is not None and not result.chunks.actions:
         raise InputError("no chunk could be compared, so nothing was checked")
-    if not (passed := result.is_within(args.tolerance_mm)):
-        say(f"error: the replay is not within {args.tolerance_mm:g} mm of the recording")
+    if not (passed := result.is_within(tolerance_mm)):
+        say(f"error: the replay is not within {tolerance_mm:g} mm of the recording")
     return int(not passed)
 
 

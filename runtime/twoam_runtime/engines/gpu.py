@@ -1,8 +1,6 @@
 """What this machine has of NVIDIA's hardware and software. Importing it loads none of them."""
 
-import argparse
 import importlib
-import re
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -18,15 +16,6 @@ _TENSORRTS = ("tensorrt", "tensorrt_rtx")
 class Gpu(NamedTuple):
     name: str
     sm: int
-
-
-def parse_sm(text: str) -> int:
-    """A GPU's name or `smNN` as a compute capability, for argparse."""
-    if match := re.fullmatch(r"sm(\d{2,3})", text.lower()):
-        return int(match[1])
-    if text.lower() not in SM_OF:
-        raise argparse.ArgumentTypeError(f"choose from {', '.join(SM_OF)}, or give a compute capability such as sm89")
-    return SM_OF[text.lower()]
 
 
 def find_gpu() -> Gpu | None:

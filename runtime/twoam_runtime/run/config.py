@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import asdict
 
-from twoam.config import Settings, convert, read_toml
+from twoam.config import Settings, apply_change, convert, read_toml
 from twoam.errors import InputError
 from twoam_runtime.control.limits import Limits
 from twoam_runtime.control.rules import Pacing
@@ -132,25 +132,8 @@ def for_run(path: Path | None, changes: Mapping[str, Any], tell: Callable[[str],
 def changed(config: Config, changes: Mapping[str, Any]) -> Config:
     data = msgspec.to_builtins(config)
     for dotted, value in changes.items():
-        *parents, key = dotted.split(".")
-        table = data
-        for parent in parents:
-            table[parent] = table = table.get(parent) or {}
-            if not isinstance(table, dict):
-                raise InputError(f"{dotted} cannot be set, because {parent} is not a table")
-        table[key] = value
+        apply_change(data, dotted, value)
     return convert(data, Config, "the command line")
-
-
-def parse_change(text: str) -> tuple[str, Any]:
-    """`robot.task=3`. The value is TOML, or else plain text."""
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise InputError(f"--set takes KEY=VALUE, such as robot.task=3, not `{text}`")
-    try:
-        return key.strip(), msgspec.toml.decode(f"value = {value}")["value"]
-    except msgspec.DecodeError:
-        return key.strip(), value
 
 
 def without_secrets(value: Any) -> Any:

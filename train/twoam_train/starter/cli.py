@@ -1,27 +1,22 @@
 """twoam-demos: record demonstrations for the starter."""
 
-import argparse
-from collections.abc import Sequence
 from pathlib import Path
 
-from twoam.cli import command, positive, say
-from twoam_sim.cli import seed
+import click
+
+from twoam.cli import NATURAL, POSITIVE, command, say
 
 
-@command
-def main(argv: Sequence[str] | None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="twoam-demos",
-        description="Record random pick-and-place moves in the LIBERO-Mem scenes, for the starter's recipe to label.",
-    )
-    add = parser.add_argument
-    add("--out", type=Path, required=True, metavar="DIR", help="one file an episode; those already there are kept")
-    add("--episodes", type=positive, default=100, metavar="N", help="default: %(default)s")
-    add("--seed", type=seed, default=0, metavar="N", help="default: %(default)s")
-    add("--jobs", type=positive, metavar="N", help="processes (default: one a core)")
-    args = parser.parse_args(argv)
-
+@command("twoam-demos")
+@click.option(
+    "--out", type=Path, required=True, metavar="DIR", help="one file an episode; those already there are kept"
+)
+@click.option("--episodes", type=POSITIVE, default=100, metavar="N")
+@click.option("--seed", type=NATURAL, default=0, metavar="N")
+@click.option("--jobs", type=POSITIVE, metavar="N", help="processes (default: one a core)")
+def main(out: Path, episodes: int, seed: int, jobs: int | None) -> None:
+    """Record random pick-and-place moves in the LIBERO-Mem scenes, for the starter's recipe to label."""
     from twoam_train.starter.demos import record_missing
 
-    record_missing(args.out, args.episodes, args.seed, args.jobs)
-    say(f"{args.episodes} episodes are in {args.out}")
+    record_missing(out, episodes, seed, jobs)
+    say(f"{episodes} episodes are in {out}")
