@@ -18,7 +18,7 @@ import click
 import msgpack
 
 HERE = Path(__file__).resolve().parent
-NAMES = ["wire", "framing", "peers", "manifest", "reply"]
+NAMES = ["wire", "peers", "manifest", "reply"]
 MEMORY_MB = 512
 ODD_VALUES = [None, True, 0, -1, 1001, 2**31, 2**64 - 1, 1e39, math.nan, math.inf, "", " ", "../x", "|O", "<f2", "\0\n"]
 ODD_VALUES += ["\ud800", "x" * 3000, [], {}, [[]], [0, 0], [2**31] * 3, [[1], [1, 2]], {"": None}, b"", b"\xff" * 8]

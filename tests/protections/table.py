@@ -229,16 +229,10 @@ FAULTS = {
             "wire/test_link.py::test_the_reply_to_a_replaced_request_is_dropped_and_only_the_newest_runs",
         ),
         Removal(
-            f"{CORE}wire/curve_dialler.py",
+            f"{CORE}wire/dealer.py",
             "socket.immediate = True",
             "socket.immediate = False",
             "wire/test_link.py::test_the_server_may_start_late_and_restart",
-        ),
-        Removal(
-            f"{CORE}wire/plain_dialler.py",
-            "self._channel.ready and self._channel.write",
-            "self._channel.write",
-            "wire/test_link.py::test_nothing_is_sent_to_a_server_that_never_greets",
         ),
     ],
     "a frozen camera drives the arm": [
@@ -311,10 +305,16 @@ FAULTS = {
             "wire/test_link.py::test_garbage_is_refused_and_serving_goes_on",
         ),
         Removal(
-            f"{CORE}wire/zmtp.py",
-            "if size > limit",
-            "if False",
-            "wire/test_limits.py::test_what_breaks_a_limit_is_refused_from_its_first_bytes",
+            f"{CORE}wire/socket_options.py",
+            "socket.maxmsgsize = MAX_FRAME_BYTES",
+            "pass",
+            "wire/test_limits.py::test_an_oversized_frame_is_refused",
+        ),
+        Removal(
+            f"{CORE}wire/connection_limits.py",
+            "connection.unread_bytes() > MAX_UNREAD_BYTES",
+            "False",
+            "wire/test_limits.py::test_a_message_of_endless_frames_is_cut_off_before_its_end",
         ),
     ],
     "the first action slams the arm": [

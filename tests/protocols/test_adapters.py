@@ -17,8 +17,8 @@ from support.serving import PATIENCE_S, Witness, random_observation, serving
 from twoam import Command
 from twoam.errors import InputError
 from twoam.wire import keys as key_files
+from twoam.wire.connection_limits import MAX_CLIENTS
 from twoam.wire.frames import MAX_MESSAGE_BYTES
-from twoam.wire.listener import MAX_CLIENTS
 from twoam_runtime import serve
 
 openpi_client = pytest.importorskip("openpi_client.websocket_client_policy")

@@ -12,14 +12,13 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from support.link import GREETING, long_frame
 from support.serving import Witness, random_observation
 from twoam import Command, TwoamError, bundle
 from twoam.config import convert
 from twoam.messages import HINTS
 from twoam.operator import OperatorInput, Status
 from twoam.steering import AgentView, Decision
-from twoam.wire import frames, zmtp
+from twoam.wire import frames
 from twoam_agent import reply as vlm_reply
 from twoam_agent.dialect import Coordinates
 from twoam_agent.plan import Plan
@@ -65,28 +64,6 @@ def wire_seeds():
         end = 20 + frames.read_header(memoryview(frame)).field_bytes
         yield frame
         yield (len(frame) - end).to_bytes(2, "little") + frame[20:end]
-
-
-class _Stream(io.BytesIO):
-    """A socket that has received these bytes, and gives them up a few at a time."""
-
-    def recv_into(self, buffer, *_):
-        return self.readinto(buffer[: 1 + self.tell() % 200])
-
-
-def framing(data):
-    for stream in map(_Stream, [data, GREETING + data]):
-        with suppress(ConnectionError):
-            list(zmtp.await_ready(stream, lambda: None))
-            for envelope, body in filter(None, zmtp.messages(stream, lambda _: None)):
-                assert len(envelope) <= 2 and sum(map(len, [*envelope, body])) < len(data)
-                again = zmtp.messages(_Stream(b"".join(zmtp.encode(envelope, bytes(body)))), None)
-                assert next(filter(None, again)) == (envelope, body)
-
-
-def framing_seeds():
-    yield GREETING + b"\0\4body"
-    yield b"\1\4\0\0\0\7\1\0" + long_frame(bytes(300)) + b"\4\x09\4PING\0\0hi"
 
 
 class _Bugs(logging.Handler):
@@ -174,7 +151,6 @@ def reply_seeds():
 
 TARGETS = {
     "wire": (wire, wire_seeds),
-    "framing": (framing, framing_seeds),
     "peers": (peers, peers_seeds),
     "manifest": (manifest, manifest_seeds),
     "reply": (reply, reply_seeds),

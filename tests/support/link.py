@@ -1,4 +1,4 @@
-"""Peers on the wire that are not twoam's own: ZeroMQ's sockets, and bare TCP."""
+"""Peers on the wire that are not twoam's own: ZeroMQ's sockets, and bare ones."""
 
 import socket
 from contextlib import suppress
@@ -9,6 +9,7 @@ import zmq
 from support.serving import PATIENCE_S
 from twoam import Command
 from twoam.wire import frames
+from twoam.wire.address import Address
 from twoam.wire.keys import key_pair, public_key
 
 GREETING = b"\xff" + bytes(8) + b"\x7f\3\0" + b"NULL".ljust(52, b"\0") + b"\4\x1c\5READY\x0bSocket-Type\0\0\0\6DEALER"
@@ -47,13 +48,17 @@ def zeromq_router(stack, keys, options=None):
     return router, f"tcp://127.0.0.1:{router.bind_to_random_port('tcp://127.0.0.1')}"
 
 
-def tcp_socket(address):
-    return socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2])), PATIENCE_S)
+def bare_socket(address):
+    family, place = Address.parse(address, "tcp", "ipc").for_socket()
+    stream = socket.socket(family)
+    stream.settimeout(PATIENCE_S)
+    stream.connect(place)
+    return stream
 
 
 def plain_socket(address):
     """A connection that has made ZeroMQ's greeting as a DEALER."""
-    stream, answer = tcp_socket(address), b""
+    stream, answer = bare_socket(address), b""
     stream.sendall(GREETING)
     while b"ROUTER" not in answer:
         answer += stream.recv(256) or pytest.fail("the server hung up")

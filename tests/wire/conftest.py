@@ -37,7 +37,6 @@ def echo():
 
 @pytest.fixture(params=["plain", "keyed"])
 def keys(request, tmp_path):
-    """The two have a listener and a dialler each."""
     if request.param == "plain":
         return None
     assert main([str(tmp_path / "keys")]) == 0
@@ -45,8 +44,15 @@ def keys(request, tmp_path):
 
 
 @pytest.fixture
-def address(stack, echo, keys):
-    address = stack.enter_context(running(Server("tcp://127.0.0.1:0", Command, keys=keys), echo))
+def bind(request, tmp_path):
+    """TCP, unless the test asks for others."""
+    places = {"tcp": "tcp://127.0.0.1:0", "ipc": f"ipc://{tmp_path}/link", "abstract": f"ipc://@{tmp_path}/link"}
+    return places[getattr(request, "param", "tcp")]
+
+
+@pytest.fixture
+def address(stack, echo, keys, bind):
+    address = stack.enter_context(running(Server(bind, Command, keys=keys), echo))
     stack.callback(echo.go.set)
     return address
 

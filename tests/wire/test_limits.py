@@ -7,13 +7,17 @@ import numpy as np
 import pytest
 import zmq
 
-from support.link import ask, frame, long_frame, plain_socket, tcp_socket, wait_for_hang_up, zeromq_socket
-from support.serving import PATIENCE_S, running
+from support.link import ask, bare_socket, frame, long_frame, plain_socket, wait_for_hang_up, zeromq_socket
+from support.serving import PATIENCE_S, eventually, running
 from twoam import Chunk, Command
-from twoam.wire import Client, Server, doorman, frames, listener
+from twoam.wire import Client, Server, frames
+from twoam.wire.connection_limits import MAX_CLIENTS, MAX_UNREAD_BYTES, ConnectionLimits
 from twoam.wire.monitor import watch
+from twoam.wire.request_queue import MAX_WASTED_PER_S
+from twoam.wire.socket_options import QUEUED_MESSAGES
 
 without_keys = pytest.mark.parametrize("keys", ["plain"], indirect=True)
+on_tcp_and_ipc = pytest.mark.parametrize("bind", ["tcp", "ipc"], indirect=True)
 
 
 @contextmanager
@@ -48,12 +52,13 @@ def test_a_client_that_never_reads_delays_nobody_and_later_gets_whole_replies(st
         assert ask(client, "still here") == "still here"
     while deaf.poll(1000):
         replies.append(deaf.recv().count(7))
-    assert 1 < len(replies) <= 2 * frames.QUEUED_MESSAGES and min(replies) >= 4 << 20
+    assert 1 < len(replies) <= 2 * QUEUED_MESSAGES and min(replies) >= 4 << 20
 
 
+@on_tcp_and_ipc
 def test_a_flood_is_hung_up_on(connect, dealer):
     with hung_up_on(dealer):
-        for _ in range(20 * listener.MAX_WASTED_PER_S):
+        for _ in range(20 * MAX_WASTED_PER_S):
             dealer.send(b"junk")
     connect()
 
@@ -64,44 +69,67 @@ def test_an_oversized_frame_is_refused(connect, dealer):
     connect()
 
 
+@on_tcp_and_ipc
 def test_a_message_of_many_frames_is_not_run(connect, dealer, echo):
+    robot = connect()
     with hung_up_on(dealer):
         dealer.send_multipart([b""] * 1000 + [frame("smuggled")])
-    connect()
-    assert echo.heard == ["hello", "hello"]
+    assert not robot.dropped() and ask(robot, "still here") == "still here"
+    assert echo.heard == ["hello", "hello", "still here"]
 
 
 @without_keys
-@pytest.mark.parametrize(
-    "start",
-    [
-        b"\2" + (frames.MAX_FRAME_BYTES + 1).to_bytes(8, "big"),
-        b"\1\0" * 3,
-        b"\1\5",
-        b"\6" + (1 << 20).to_bytes(8, "big"),
-        b"\4\7\4PING\0\0" * 3 * listener.MAX_WASTED_PER_S,
-    ],
-    ids=["too long", "too many frames", "a long envelope", "a long command", "too many commands"],
-)
-def test_what_breaks_a_limit_is_refused_from_its_first_bytes(connect, address, start):
+def test_an_oversized_frame_is_refused_from_its_header(connect, address):
     with plain_socket(address) as stream:
-        stream.sendall(start)
+        stream.sendall(b"\2" + (frames.MAX_FRAME_BYTES + 1).to_bytes(8, "big"))
         wait_for_hang_up(stream)
     connect()
 
 
-@pytest.mark.parametrize("keys", ["keyed"], indirect=True)
-def test_with_keys_a_message_of_endless_frames_is_cut_off_before_its_end(connect, dealer, monkeypatch):
-    dismissed = []
-    monkeypatch.setattr(doorman.Doorman, "dismiss", lambda *_: dismissed.append(True))
+@pytest.mark.parametrize("bind", ["tcp", "ipc", "abstract"], indirect=True)
+def test_a_message_of_endless_frames_is_cut_off_before_its_end(connect, dealer, monkeypatch):
+    read_to_its_end = []
+    monkeypatch.setattr(ConnectionLimits, "disconnect", lambda *_: read_to_its_end.append(True))
     with hung_up_on(dealer):
-        dealer.send_multipart([bytes(1 << 20)] * 10 * (doorman.MAX_UNREAD_BYTES >> 20), copy=False)
+        dealer.send_multipart([bytes(1 << 20)] * 30 * (MAX_UNREAD_BYTES >> 20), copy=False)
     connect()
-    assert not dismissed
+    assert not read_to_its_end
 
 
-def test_large_messages_one_after_another_are_within_the_limits(stack, keys):
-    address = stack.enter_context(running(Server("tcp://127.0.0.1:0", Chunk, keys=keys), lambda chunk: chunk))
+@on_tcp_and_ipc
+def test_a_server_reopens_its_socket_rather_than_read_a_message_of_very_many_frames(connect, dealer, monkeypatch):
+    monkeypatch.setattr("twoam.wire.router.MAX_DISCARDED_FRAMES", 500)
+    robot = connect()
+    with hung_up_on(dealer):
+        dealer.send_multipart([b""] * 1000)
+    eventually(robot.dropped)
+    assert ask(robot, "back again") == "back again"
+
+
+@without_keys
+@on_tcp_and_ipc
+def test_a_flood_of_empty_frames_is_cut_off_at_the_limit_on_unread_bytes(connect, address, monkeypatch):
+    monkeypatch.setattr("twoam.wire.connection_limits.MAX_UNREAD_BYTES", 1 << 20)  # The real limit takes a gigabyte.
+    robot = connect()
+    with plain_socket(address) as stream, pytest.raises(ConnectionError):
+        stream.sendall(b"\1\0" * (16 << 20))
+    assert not robot.dropped() and ask(robot, "still here") == "still here"
+
+
+@pytest.mark.parametrize("keys", ["keyed"], indirect=True)
+@on_tcp_and_ipc
+def test_so_is_a_flood_of_encrypted_empty_frames(connect, dealer, monkeypatch):
+    monkeypatch.setattr("twoam.wire.connection_limits.MAX_UNREAD_BYTES", 1 << 16)
+    monkeypatch.setattr(ConnectionLimits, "disconnect", lambda *_: None)  # Which the message's end would bring about.
+    monkeypatch.setattr(ConnectionLimits, "heard", lambda *_: None)
+    with hung_up_on(dealer):
+        dealer.send_multipart([b""] * 20_000)
+    connect()
+
+
+@on_tcp_and_ipc
+def test_large_messages_one_after_another_are_within_the_limits(stack, keys, bind):
+    address = stack.enter_context(running(Server(bind, Chunk, keys=keys), lambda chunk: chunk))
     client = stack.enter_context(Client(address, Chunk, keys=keys))
     chunk = Chunk(np.random.default_rng(0).integers(0, 256, 31 << 20, np.uint8), 0)
     for _ in range(3):
@@ -110,7 +138,7 @@ def test_large_messages_one_after_another_are_within_the_limits(stack, keys):
 
 def test_idle_connections_make_way_for_new_ones_and_a_working_client_stays(stack, connect, address):
     robot = connect()
-    idle = [stack.enter_context(tcp_socket(address)) for _ in range(listener.MAX_CLIENTS)]
+    idle = [stack.enter_context(bare_socket(address)) for _ in range(MAX_CLIENTS)]
     idle[0].settimeout(4)  # Sooner than ZeroMQ gives up on a handshake.
     wait_for_hang_up(idle[0])
     connect()
@@ -121,7 +149,7 @@ def test_a_web_page_cannot_post_a_request(connect, address, echo):
     """ZeroMQ's first protocol would read `P` as the length of a name, and the body as a message."""
     request = frame("from a page")
     head = b"POST / HTTP/1.1\r\nHost: localhost\r\n\r\n".ljust(ord("P") + 1)
-    with tcp_socket(address) as stream:
+    with bare_socket(address) as stream:
         stream.sendall(head + b"\xff" + (len(request) + 1).to_bytes(8, "big") + b"\0" + request)
         wait_for_hang_up(stream)
     connect()

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import zmq
 
-from support.link import ask, frame, zeromq_router, zeromq_socket
+from support.link import GREETING, ask, frame, zeromq_router, zeromq_socket
 from support.serving import PATIENCE_S, eventually, running
 from twoam import Chunk, Command, TwoamError
 from twoam.errors import InputError
@@ -37,6 +37,16 @@ def test_submit_and_poll_do_not_wait_for_a_busy_server(connect, echo):
     echo.go.set()
     assert eventually(client.poll) == Command("wait")
     assert not client.busy and client.poll() is None
+
+
+def test_a_reply_sent_just_before_closing_arrives(keys):
+    for _ in range(5):
+        server = Server("tcp://127.0.0.1:0", Command, keys=keys)
+        with zeromq_socket(zmq.DEALER, server.address, keys) as dealer:
+            with server:
+                dealer.send(frame("last words"))
+                server.serve(lambda command, server=server: server.stop() or command)
+            assert b"last words" in dealer.recv()
 
 
 def test_a_late_reply_is_dropped(connect, echo):
@@ -131,20 +141,22 @@ for _ in range(5):
     subprocess.run([sys.executable, "-c", program], check=True, timeout=PATIENCE_S)
 
 
-@pytest.mark.parametrize("size", [1, 30 << 20])
-def test_a_peer_that_stops_reading_sends_no_sigpipe(size):
+def test_a_peer_that_stops_reading_sends_no_sigpipe(tmp_path):
     program = f"""
-import signal, socket, threading
-from twoam.wire.channel import Channel
+import signal, socket, numpy, twoam, twoam.wire
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-ours, theirs = socket.socketpair()
-channel = Channel(ours, "DEALER")
-channel.send([], bytes({size}))
-channel.send([], b"waits behind a large one")
-theirs.shutdown(socket.SHUT_RD)
-channel.send([], b"too late")
-channel.close()
-[thread.join() for thread in threading.enumerate() if thread.daemon]
+server = socket.socket(socket.AF_UNIX)
+server.bind("{tmp_path}/link")
+server.listen()
+client = twoam.wire.Client("ipc://{tmp_path}/link", twoam.Command)
+stream = server.accept()[0]
+stream.sendall({GREETING.replace(b"DEALER", b"ROUTER")})
+client.submit(twoam.Chunk(numpy.zeros(30 << 20, "u1"), 0), 60)
+client.poll(0.3)
+assert b"2AM" in stream.recv(1000)
+stream.shutdown(socket.SHUT_RD)
+stream.recv(1 << 20)
+client.poll(0.3)
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=PATIENCE_S)
 
@@ -258,7 +270,7 @@ def test_closing_leaves_no_thread_and_no_descriptor(keys, echo):
         with running(Server("tcp://127.0.0.1:0", Command, keys=keys), echo) as address:
             client = Client(address, Command, keys=keys)
             ask(client, "hello")
-            with pytest.raises(InputError):  # So large that another thread sends some of it.
+            with pytest.raises(InputError):
                 client.call(Chunk(np.zeros(16 << 20, np.uint8), 0), PATIENCE_S)
         client.close()
 

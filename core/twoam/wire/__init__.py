@@ -1,4 +1,4 @@
-"""Request and reply in ZeroMQ's protocol: the one layer under the policy's, the Agent's and the console's links."""
+"""Request and reply over ZeroMQ: the one layer under the policy's, the Agent's and the console's links."""
 
 from twoam.wire.client import Client
 from twoam.wire.errors import RemoteError, Unreachable, VersionError, WireError

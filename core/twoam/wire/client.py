@@ -3,8 +3,6 @@
 import math
 import time
 import weakref
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -13,10 +11,9 @@ from twoam.messages import Message
 from twoam.wire import frames
 from twoam.wire import keys as key_files
 from twoam.wire.address import Address
-from twoam.wire.curve_dialler import CurveDialler
-from twoam.wire.dialler import Broken, Dialler
+from twoam.wire.dealer import ClientKeys, Dealer, Disconnected
 from twoam.wire.errors import HungUp, RemoteError, Unreachable, WireError, blaming
-from twoam.wire.plain_dialler import PlainDialler
+from twoam.wire.socket_options import QUEUED_MESSAGES
 
 Reply = TypeVar("Reply")
 
@@ -31,10 +28,10 @@ class Client(Generic[Reply]):
         self, address: str, reply: type[Reply] | Any, *, keys: str | Path | None = None, urgent: bool = False
     ) -> None:
         self.address = Address.parse(address, "tcp", "ipc")
-        self._new_dialler: Callable[[], Dialler] = partial(PlainDialler, self.address)
+        self._keys: ClientKeys | None = None
         if folder := key_files.require(self.address, keys):
             own, server = key_files.key_pair(folder / "client.key_secret"), key_files.public_key(folder / "server.key")
-            self._new_dialler = partial(CurveDialler, self.address, own, server)
+            self._keys = ClientKeys(*own, server)
         self._flags = frames.URGENT if urgent else 0
         self._writer, self._replies, self._failures = (
             frames.Writer(),
@@ -61,13 +58,13 @@ class Client(Generic[Reply]):
 
     def submit(self, request: Message, timeout_s: float) -> None:
         """Start a request without waiting. It replaces the one in flight, whose reply will be dropped."""
-        if not self._close_dialler.alive:
+        if not self._close_dealer.alive:
             raise WireError(f"the connection to {self.address} has been closed")
         if not timeout_s > 0:
             raise InputError(f"timeout_s must be above 0, not {timeout_s}")
         self.cancel()
         self._request_id = self._request_id % 0xFFFFFFFF + 1
-        self._unsent = self._writer.write(request, self._request_id, self._flags, self._dialler.allocate)
+        self._unsent = self._writer.write(request, self._request_id, self._flags, self._dealer.allocate)
         self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
         self.dropped()  # A break from before this request is no reason to fail it.
         self._send(timeout_s)
@@ -97,13 +94,13 @@ class Client(Generic[Reply]):
 
     def dropped(self) -> bool:
         """True once, if the connection broke after the last reply. With a request in flight, `poll` says so instead."""
-        if not self._close_dialler.alive or (self.busy and self._unsent is None):
+        if not self._close_dealer.alive or (self.busy and self._unsent is None):
             return False
         try:
-            for _ in range(frames.QUEUED_MESSAGES):  # Replies that nobody wants may lie ahead of the break.
-                if self._dialler.receive(0, sending=False) is None:
+            for _ in range(QUEUED_MESSAGES):  # Replies that nobody wants may lie ahead of the break.
+                if self._dealer.receive(0, sending=False) is None:
                     break
-        except Broken:
+        except Disconnected:
             answered = self._answered
             self._reopen()
             return answered
@@ -115,7 +112,7 @@ class Client(Generic[Reply]):
 
     def close(self) -> None:
         self.cancel()
-        self._close_dialler()
+        self._close_dealer()
 
     def __enter__(self) -> "Client[Reply]":
         return self
@@ -127,14 +124,14 @@ class Client(Generic[Reply]):
         """If there is no connection yet, `poll` tries again."""
         if left_s > 0:
             frames.set_timeout(self._unsent, left_s)
-            if self._dialler.send(self._unsent):
+            if self._dealer.send(self._unsent):
                 self._unsent = None
 
     def _receive(self, wait_s: float) -> memoryview | None:
         try:
-            return self._dialler.receive(wait_s, sending=self._unsent is not None)
-        except Broken as broken:
-            self._on_broken(broken.refused)
+            return self._dealer.receive(wait_s, sending=self._unsent is not None)
+        except Disconnected as disconnected:
+            self._on_disconnected(disconnected.refused)
             return None
 
     def _read(self, frame: memoryview) -> Reply | None:
@@ -144,13 +141,13 @@ class Client(Generic[Reply]):
             self._answered = True
             if header.request_id != self._request_id:
                 return None
-            self._dialler.answered()
+            self._dealer.answered()
             if not header.flags & frames.FAILED:
                 return self._replies.read(frame, header)
             failure = self._failures.read(frame, header)
         raise InputError(failure.text) if failure.invalid else RemoteError(failure.text)
 
-    def _on_broken(self, refused: bool) -> None:
+    def _on_disconnected(self, refused: bool) -> None:
         if refused:
             self._reopen()
             raise Unreachable(f"{self.address} refused the connection. Both sides need keys from one twoam-keys folder")
@@ -171,14 +168,11 @@ class Client(Generic[Reply]):
         return Unreachable(f"{self.address} did not answer within {self._timeout_s:g} s")
 
     def _open(self) -> None:
-        try:
-            self._dialler = self._new_dialler()
-        except OSError as error:
-            raise InputError(f"cannot connect to {self.address}: {error}") from None
+        self._dealer = Dealer(self.address, self._keys)
         self._answered = self._turned_away = False
-        self._close_dialler = weakref.finalize(self, self._dialler.close)
-        self._close_dialler.atexit = False  # A daemon thread may still be using it.
+        self._close_dealer = weakref.finalize(self, self._dealer.close)
+        self._close_dealer.atexit = False  # A daemon thread may still be using it.
 
     def _reopen(self) -> None:
-        self._close_dialler()
+        self._close_dealer()
         self._open()

@@ -22,9 +22,6 @@ MAX_FRAME_BYTES = MAX_MESSAGE_BYTES + 64  # CURVE adds 33 bytes.
 MAX_FIELD_BYTES = 64 << 10
 MAX_DIMENSIONS = 4
 
-QUEUED_MESSAGES = 8
-"""What ZeroMQ holds for one peer. With fewer, its threads signal each other about room on every message."""
-
 URGENT, FAILED = 1, 2
 
 # Every version starts with these four bytes, so that any two can tell each other apart.

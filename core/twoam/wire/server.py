@@ -11,9 +11,8 @@ from twoam.messages import Message
 from twoam.wire import frames
 from twoam.wire import keys as key_files
 from twoam.wire.address import Address
-from twoam.wire.curve import CurveListener
-from twoam.wire.listener import Request
-from twoam.wire.plain import PlainListener
+from twoam.wire.request_queue import Request
+from twoam.wire.router import Router
 
 MAX_ERROR_CHARS = 2000
 
@@ -24,23 +23,22 @@ class Server:
     def __init__(self, address: str, request: Any, *, keys: str | Path | None = None) -> None:
         parsed = Address.parse(address, "tcp", "ipc")
         self._reader, self._writer = frames.Reader(request), frames.Writer()
-        folder = key_files.require(parsed, keys)
-        self._listener = CurveListener(parsed, folder) if folder else PlainListener(parsed)
-        self.address = str(self._listener.address)
+        self._router = Router(parsed, key_files.require(parsed, keys))
+        self.address = str(self._router.address)
         """With the real port, where 0 was asked for."""
 
     def serve(self, handler: Callable[[Any], Message]) -> None:
         """Answer one request at a time until `stop`. What `handler` raises goes to the client, and serving goes on."""
-        for request in self._listener:
+        for request in self._router:
             self._answer(request, handler)
 
     def stop(self) -> None:
         """Make `serve` return. Any thread may call this."""
-        self._listener.stop()
+        self._router.stop()
 
     def close(self) -> None:
         """Call it after `serve` has returned."""
-        self._listener.close()
+        self._router.close()
 
     def __enter__(self) -> "Server":
         return self
@@ -56,10 +54,10 @@ class Server:
             if time.monotonic() - request.arrived_s > header.timeout_s:
                 return  # Its client has given up.
             message = self._reader.read(request.body, header)
-            self._listener.reply(request, self._writer.write(handler(message), request_id))
+            self._router.reply(request, self._writer.write(handler(message), request_id))
         except Exception as error:
             failure = frames.Failure(isinstance(error, InputError), explain(error))
-            self._listener.reply(request, self._writer.write(failure, request_id, frames.FAILED), message is None)
+            self._router.reply(request, self._writer.write(failure, request_id, frames.FAILED), message is None)
 
 
 def explain(error: Exception) -> str:

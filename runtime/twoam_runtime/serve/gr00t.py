@@ -1,6 +1,7 @@
 """Isaac-GR00T's protocol: named endpoints behind a ZeroMQ REQ socket, with the keys of its LIBERO embodiment."""
 
 import hmac
+import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from twoam.errors import InputError
 from twoam.messages import Array
 from twoam.wire import keys as key_files
 from twoam.wire.address import Address
-from twoam.wire.plain import PlainListener
+from twoam.wire.router import Router
 from twoam.wire.server import explain
 from twoam_runtime.policy import Policy
 from twoam_runtime.protocols import libero, packing
@@ -28,17 +29,25 @@ class Gr00tServer:
         parsed = Address.parse(address, "tcp")
         folder = key_files.require(parsed, keys)
         self._token = key_files.token(folder) if folder else None
-        self._listener = PlainListener(parsed)
-        self.address, self.stop, self.close = str(self._listener.address), self._listener.stop, self._listener.close
+        self._router = Router(_resolved(parsed))
+        self.address, self.stop, self.close = str(self._router.address), self._router.stop, self._router.close
 
     def serve(self, policy: Policy, ready: Callable[[], None] = lambda: None) -> None:
         libero.check_fit(policy.contract)
         ready()
-        for request in self._listener:
-            self._listener.reply(request, *answer(policy, request.body, self._token))
+        for request in self._router:
+            self._router.reply(request, *answer(policy, request.body, self._token))
 
 
 bind = Gr00tServer
+
+
+def _resolved(address: Address) -> Address:
+    """ZeroMQ binds to no host name."""
+    try:
+        return address if address.is_ipv6 else address._replace(host=socket.gethostbyname(address.host))
+    except OSError as error:
+        raise address.bind_error(str(error.strerror)) from None
 
 
 def answer(policy: Policy, frame: bytes | memoryview, token: str | None = None) -> tuple[bytes, bool]:

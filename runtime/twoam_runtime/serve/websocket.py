@@ -19,8 +19,9 @@ from websockets.http11 import Request, Response
 
 from twoam.wire import keys as key_files
 from twoam.wire.address import Address
+from twoam.wire.connection_limits import MAX_CLIENTS
 from twoam.wire.frames import MAX_MESSAGE_BYTES
-from twoam.wire.listener import MAX_CLIENTS, STOP_CHECK_S
+from twoam.wire.router import STOP_CHECK_S
 from twoam_runtime.policy import Policy
 from twoam_runtime.protocols import QUIET_LOG
 

@@ -1,28 +1,46 @@
-"""A client's socket with keys: a ZeroMQ DEALER with CURVE."""
+"""A client's socket: a ZeroMQ DEALER, with CURVE if it has keys."""
 
 import math
+from typing import NamedTuple
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from twoam.errors import InputError
 from twoam.wire.address import Address
-from twoam.wire.curve_options import configure
-from twoam.wire.dialler import REDIAL_S, Broken, Dialler
 from twoam.wire.monitor import watch
+from twoam.wire.socket_options import configure
+
+RECONNECT_MS = 25
 
 # Plain integers: arithmetic on pyzmq's enums costs more than a system call.
 _POLLIN, _POLLOUT, _DONTWAIT = int(zmq.POLLIN), int(zmq.POLLOUT), int(zmq.DONTWAIT)
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 
 
-class CurveDialler(Dialler):
-    def __init__(self, address: Address, key_pair: tuple[bytes, bytes], server_key: bytes) -> None:
+class ClientKeys(NamedTuple):
+    public: bytes
+    secret: bytes
+    server: bytes
+
+
+class Disconnected(Exception):
+    def __init__(self, refused: bool) -> None:
+        self.refused = refused
+        """The server's keys or protocol are not the client's."""
+
+
+class Dealer:
+    """Connects to a server, and again whenever the connection breaks."""
+
+    def __init__(self, address: Address, keys: ClientKeys | None) -> None:
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        configure(socket, address, key_pair)
+        configure(socket, address)
         socket.immediate = True
-        socket.reconnect_ivl = int(1000 * REDIAL_S)
+        socket.reconnect_ivl = RECONNECT_MS
         socket.connect_timeout = 2000  # After a partition, start afresh rather than wait out TCP's back-off.
-        socket.curve_serverkey = server_key
+        if keys:
+            socket.curve_publickey, socket.curve_secretkey, socket.curve_serverkey = keys
         self._socket, self._events = socket, watch(socket, _REFUSED | zmq.EVENT_DISCONNECTED)
         self._sent: zmq.Frame | None = None
         self._spare: zmq.Frame | None = None
@@ -31,7 +49,7 @@ class CurveDialler(Dialler):
             socket.connect(str(address))
         except zmq.ZMQError as error:
             self.close()
-            raise OSError(error.strerror) from None
+            raise InputError(f"cannot connect to {address}: {error.strerror}") from None
 
     def allocate(self, size: int) -> zmq.Frame:
         """Memory that ZeroMQ owns. Lending it Python's would wake a collector thread on every request."""
@@ -39,6 +57,7 @@ class CurveDialler(Dialler):
         return spare if spare is not None and len(spare) == size else zmq.Frame(bytes(size), copy=True)
 
     def send(self, frame: zmq.Frame) -> bool:
+        """It never waits. False with no connection: nothing queues for an absent server, to be run stale later."""
         try:
             self._socket.send(frame, _DONTWAIT, copy=False)
         except zmq.Again:
@@ -47,13 +66,23 @@ class CurveDialler(Dialler):
         return True
 
     def receive(self, wait_s: float, sending: bool) -> memoryview | None:
+        """A reply, or None after at most `wait_s`. While `sending`, it returns when `send` is worth another try.
+
+        Raises `Disconnected` when a connection has ended.
+        """
         watched = [(self._socket, _POLLOUT if sending else _POLLIN), (self._events, _POLLIN)]
         ready = zmq.zmq_poll(watched, math.ceil(1000 * wait_s))
         if ready and ready[0][0] is self._events:
-            raise Broken(bool(recv_monitor_message(self._events)["event"] & _REFUSED))
-        return self._socket.recv(_DONTWAIT, copy=False).buffer if ready and not sending else None
+            raise Disconnected(bool(recv_monitor_message(self._events)["event"] & _REFUSED))
+        if sending or not ready:
+            return None
+        frame = self._socket.recv(_DONTWAIT, copy=False)
+        if frame.more:  # A reply is one frame. Closing the socket is the quick way to discard the rest.
+            raise Disconnected(refused=False)
+        return frame.buffer
 
     def answered(self) -> None:
+        """The last request that was sent has its reply."""
         self._spare, self._sent = self._sent, None
 
     def close(self) -> None:
