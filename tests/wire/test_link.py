@@ -281,9 +281,11 @@ def test_closing_leaves_no_thread_and_no_descriptor(keys, echo):
     eventually(lambda: in_use()[0] <= threads and in_use()[1] <= descriptors)
 
 
-def test_a_port_in_use_is_named(address, keys):
+@pytest.mark.parametrize("bind", ["tcp", "ipc", "abstract"], indirect=True)
+def test_an_address_in_use_is_named_and_its_server_stays_reachable(address, keys, connect):
     with pytest.raises(InputError, match="already in use"):
         Server(address, Command, keys=keys)
+    connect()
 
 
 @pytest.mark.parametrize("text", ["5555", "127.0.0.1:5555", "tcp://127.0.0.1", "tcp://127.0.0.1:99999", "ws://[::1]:1"])

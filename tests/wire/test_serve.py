@@ -86,6 +86,14 @@ def test_the_port_opens_and_ready_is_said_only_after_warm_up(monkeypatch, capsys
     assert "the warm-up failed" in said and "ready" not in said
 
 
+def test_a_second_server_leaves_the_first_its_ipc_address(tmp_path, capsys):
+    with serving(Witness(), address=f"ipc://{tmp_path}/policy") as address:
+        assert serve.main(["--bundle=missing", f"--bind={address}"]) == 1
+        assert "already in use" in capsys.readouterr().err
+        with Policy.connect(address) as policy:
+            assert policy.bundle_hash == "first"
+
+
 def test_a_bad_address_is_reported_before_the_bundle_loads(capsys):
     assert serve.main(["--bundle=missing", "--bind=tcp://0.0.0.0:0"]) == 1
     assert "twoam-keys" in capsys.readouterr().err

@@ -45,7 +45,8 @@ class Address(NamedTuple):
         return socket.AF_INET6 if self.is_ipv6 else socket.AF_INET, (self.host, self.port)
 
     def bind_error(self, reason: str) -> InputError:
-        return InputError(f"cannot listen on {self}: {reason}. Give --bind a free port on an address of this machine")
+        free = "path" if self.scheme == "ipc" else "port on an address of this machine"
+        return InputError(f"cannot listen on {self}: {reason}. Give --bind a free {free}")
 
     def __str__(self) -> str:
         if self.scheme == "ipc":

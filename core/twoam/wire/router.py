@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -68,16 +69,16 @@ class Router:
                 authenticator.start()
                 stack.callback(authenticator.stop)
                 authenticator.configure_curve(_DOMAIN, key_folder)
-            self._socket = socket = stack.enter_context(context.socket(zmq.ROUTER))
-            configure(socket, address)
+            self._socket = router = stack.enter_context(context.socket(zmq.ROUTER))
+            configure(router, address)
             if key_folder:
-                socket.curve_publickey, socket.curve_secretkey = keys.key_pair(key_folder / "server.key_secret")
-                socket.curve_server = True
+                router.curve_publickey, router.curve_secretkey = keys.key_pair(key_folder / "server.key_secret")
+                router.curve_server = True
             # With a domain set, ZeroMQ refuses its first protocol, which has no greeting: a web page could forge it.
-            socket.zap_domain = _DOMAIN.encode()
-            self._limits = ConnectionLimits(socket)
+            router.zap_domain = _DOMAIN.encode()
+            self._limits = ConnectionLimits(router)
             stack.callback(self._limits.close)
-            self.address = _bind(socket, address)
+            self.address = _bind(router, address)
             """With the real port, where 0 was asked for."""
             self._stack = stack.pop_all()
         self._queue = RequestQueue(self._limits.disconnect)
@@ -104,18 +105,24 @@ class Router:
             self._open(self.address)
 
 
-def _bind(socket: "zmq.Socket[bytes]", address: Address) -> Address:
+def _bind(router: "zmq.Socket[bytes]", address: Address) -> Address:
     if address.scheme == "ipc" and _is_taken(address):  # ZeroMQ would delete whatever is there.
         raise address.bind_error(os.strerror(errno.EADDRINUSE))
     try:
-        socket.bind(str(address))
+        router.bind(str(address))
     except zmq.ZMQError as error:
         raise address.bind_error(zmq.strerror(error.errno or 0)) from None
-    return Address.parse(socket.get_string(zmq.LAST_ENDPOINT), address.scheme)
+    return Address.parse(router.get_string(zmq.LAST_ENDPOINT), address.scheme)
 
 
 def _is_taken(ipc: Address) -> bool:
-    return os.path.lexists(ipc.host) and not Path(ipc.host).is_socket()
+    """Anything at the path counts, but for the socket of a server that has ended."""
+    if not os.path.lexists(ipc.host):
+        return False
+    family, path = ipc.for_socket()
+    with socket.socket(family) as probe:
+        probe.setblocking(False)  # A frozen server's backlog may be full.
+        return not Path(ipc.host).is_socket() or probe.connect_ex(path) != errno.ECONNREFUSED
 
 
 def _connection_of(frame: zmq.Frame) -> int:
