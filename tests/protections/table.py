@@ -221,6 +221,20 @@ FAULTS = {
             "bench/test_bench.py::test_an_injected_delay_shows_in_its_own_stage",
         ),
     ],
+    "other processes take the robot's link": [
+        Removal(
+            f"{CORE}wire/router.py",
+            " or probe.connect_ex(path) != errno.ECONNREFUSED",
+            "",
+            "wire/test_serve.py::test_a_second_server_leaves_the_first_its_ipc_address",
+        ),
+        Removal(
+            f"{CORE}wire/eviction.py",
+            "(activity.urgent, place",
+            "(place",
+            "wire/test_limits.py::test_a_crowd_evicts_neither_an_urgent_client_nor_an_early_one",
+        ),
+    ],
     "a socket wedges after a timeout": [
         Removal(
             f"{CORE}wire/client.py",

@@ -17,7 +17,7 @@ from support.serving import PATIENCE_S, Witness, random_observation, serving
 from twoam import Command
 from twoam.errors import InputError
 from twoam.wire import keys as key_files
-from twoam.wire.connection_limits import MAX_CLIENTS
+from twoam.wire.eviction import MAX_CLIENTS, SENIOR_CLIENTS
 from twoam.wire.frames import MAX_MESSAGE_BYTES
 from twoam_runtime import serve
 
@@ -180,8 +180,10 @@ def test_websockets_keep_the_limits_on_size_fragments_and_clients(protocol):
             websocket.send(bytes(MAX_MESSAGE_BYTES + 1))
         with hangs_up(address) as websocket:
             websocket.send([b""] * 2000)
+        for _ in range(SENIOR_CLIENTS):
+            stack.enter_context(connect(address, close_timeout=0))
         with hangs_up(address):
-            for _ in range(MAX_CLIENTS):
+            for _ in range(MAX_CLIENTS - SENIOR_CLIENTS):
                 stack.enter_context(connect(address, close_timeout=0))
         assert {"openpi": ask_openpi, "vla-eval": ask_vla_eval}[protocol](address).shape == (16, 7)
 

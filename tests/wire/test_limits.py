@@ -11,7 +11,8 @@ from support.link import ask, bare_socket, frame, long_frame, plain_socket, wait
 from support.serving import PATIENCE_S, eventually, running
 from twoam import Chunk, Command
 from twoam.wire import Client, Server, frames
-from twoam.wire.connection_limits import MAX_CLIENTS, MAX_UNREAD_BYTES, ConnectionLimits
+from twoam.wire.connection_limits import MAX_UNREAD_BYTES, ConnectionLimits
+from twoam.wire.eviction import MAX_CLIENTS, SENIOR_CLIENTS
 from twoam.wire.monitor import watch
 from twoam.wire.request_queue import MAX_WASTED_PER_S
 from twoam.wire.socket_options import QUEUED_MESSAGES
@@ -121,7 +122,6 @@ def test_a_flood_of_empty_frames_is_cut_off_at_the_limit_on_unread_bytes(connect
 def test_so_is_a_flood_of_encrypted_empty_frames(connect, dealer, monkeypatch):
     monkeypatch.setattr("twoam.wire.connection_limits.MAX_UNREAD_BYTES", 1 << 16)
     monkeypatch.setattr(ConnectionLimits, "disconnect", lambda *_: None)  # Which the message's end would bring about.
-    monkeypatch.setattr(ConnectionLimits, "heard", lambda *_: None)
     with hung_up_on(dealer):
         dealer.send_multipart([b""] * 20_000)
     connect()
@@ -138,11 +138,23 @@ def test_large_messages_one_after_another_are_within_the_limits(stack, keys, bin
 
 def test_idle_connections_make_way_for_new_ones_and_a_working_client_stays(stack, connect, address):
     robot = connect()
-    idle = [stack.enter_context(bare_socket(address)) for _ in range(MAX_CLIENTS)]
+    idle = [stack.enter_context(bare_socket(address)) for _ in range(MAX_CLIENTS + 1)]
     idle[0].settimeout(4)  # Sooner than ZeroMQ gives up on a handshake.
     wait_for_hang_up(idle[0])
     connect()
     assert not robot.dropped() and ask(robot, "still here") == "still here"
+
+
+@on_tcp_and_ipc
+def test_a_crowd_evicts_neither_an_urgent_client_nor_an_early_one(connect):
+    early = [connect() for _ in range(SENIOR_CLIENTS)]
+    robot = connect(urgent=True)
+    crowd = [connect() for _ in range(100)]
+    evicted = len(early) + 1 + len(crowd) - MAX_CLIENTS
+    for client in crowd[: evicted // 2]:
+        eventually(client.dropped)
+    assert not any(client.dropped() for client in [robot, *early, *crowd[evicted:]])
+    assert all(ask(client, "still here") for client in [robot, crowd[0], connect()])
 
 
 def test_a_web_page_cannot_post_a_request(connect, address, echo):

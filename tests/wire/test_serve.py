@@ -94,6 +94,17 @@ def test_a_second_server_leaves_the_first_its_ipc_address(tmp_path, capsys):
             assert policy.bundle_hash == "first"
 
 
+@pytest.mark.parametrize("protocol", ["twoam", "openpi"])
+def test_a_hundred_clients_do_not_evict_an_idle_one_that_came_before(stack, protocol):
+    address = stack.enter_context(serving(Witness(), protocol)).replace("ws:", "openpi:")
+    robot, crowd = stack.enter_context(Policy.connect(address)), []
+    for _ in range(100):
+        crowd.append(stack.enter_context(Policy.connect(address)))
+        crowd[-1].predict(random_observation(), COMMAND)
+    eventually(lambda: any(policy.dropped() for policy in crowd))
+    assert not robot.dropped()
+
+
 def test_a_bad_address_is_reported_before_the_bundle_loads(capsys):
     assert serve.main(["--bundle=missing", "--bind=tcp://0.0.0.0:0"]) == 1
     assert "twoam-keys" in capsys.readouterr().err

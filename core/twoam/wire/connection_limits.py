@@ -14,10 +14,10 @@ from contextlib import ExitStack, suppress
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from twoam.wire.eviction import MAX_CLIENTS, Activity, surplus
 from twoam.wire.frames import MAX_FRAME_BYTES
 from twoam.wire.monitor import watch
 
-MAX_CLIENTS = 64
 MAX_UNREAD_BYTES = MAX_FRAME_BYTES + (1 << 20)
 CHECK_INTERVAL_MS = 20
 
@@ -31,8 +31,8 @@ class _Connection:
     def __init__(self, stream: socket.socket) -> None:
         self.stream = stream
         """A duplicate, so that it cannot come to mean another file when ZeroMQ closes its own."""
-        self.heard_s = 0.0
-        """When its last message came. 0 until the first, which a peer without a key never gets to."""
+        self.activity: Activity | None = None
+        """None until its first message, which a peer without a key never gets to."""
         self._read_bytes = 0
         self._rewind_peek_offset()
 
@@ -73,13 +73,13 @@ class ConnectionLimits:
         self._events = watch(router, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED | zmq.EVENT_MONITOR_STOPPED)
         self._connections: dict[int, _Connection] = {}
         # The serving thread writes these and the watching one takes from them, each in single steps that need no lock.
-        self._heard: dict[int, float] = {}
+        self._heard: dict[int, Activity] = {}
         self._unwanted: set[int] = set()
         self._thread = threading.Thread(target=self._watch, name="connection-limits", daemon=True)
         self._thread.start()
 
-    def heard(self, connection: int, now_s: float) -> None:
-        self._heard[connection] = now_s
+    def heard(self, connection: int, activity: Activity) -> None:
+        self._heard[connection] = activity
 
     def disconnect(self, connection: int) -> None:
         self._unwanted.add(connection)
@@ -117,14 +117,23 @@ class ConnectionLimits:
 
     def _inspect(self, unwanted: set[int]) -> None:
         for number, connection in list(self._connections.items()):
-            if heard_s := self._heard.pop(number, 0):
-                connection.heard_s = heard_s
+            if activity := self._heard.pop(number, None):
+                connection.activity = activity
                 connection.mark_read()
             if number in unwanted or connection.unread_bytes() > MAX_UNREAD_BYTES:
                 self._hang_up(number)
-        # Refusing newcomers instead would let idle connections lock a restarted robot out.
-        while len(self._connections) > MAX_CLIENTS:
-            self._hang_up(min(list(self._connections)[:-1], key=lambda number: self._connections[number].heard_s))
+        self._make_room()
+
+    def _make_room(self) -> None:
+        """Silent connections have places of their own.
+
+        ZeroMQ's clients reconnect as soon as they are evicted. In one pool they would push each other out without
+        end, and with them any newcomer before its first message.
+        """
+        silent = [number for number, each in self._connections.items() if not each.activity]
+        heard = {number: each.activity for number, each in self._connections.items() if each.activity}
+        for number in silent[:-MAX_CLIENTS] + surplus(heard):
+            self._hang_up(number)
 
     def _hang_up(self, number: int) -> None:
         self._connections[number].hang_up()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from twoam.wire import frames
-from twoam.wire.connection_limits import MAX_CLIENTS
+from twoam.wire.eviction import MAX_CLIENTS
 
 MAX_WASTED_PER_S = 100
 """Messages of one client that were malformed, or replaced by its next before their turn."""

@@ -12,9 +12,10 @@ from pathlib import Path
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
-from twoam.wire import keys
+from twoam.wire import frames, keys
 from twoam.wire.address import Address
-from twoam.wire.connection_limits import MAX_CLIENTS, ConnectionLimits
+from twoam.wire.connection_limits import ConnectionLimits
+from twoam.wire.eviction import MAX_CLIENTS, Activity
 from twoam.wire.request_queue import Peer, Request, RequestQueue
 from twoam.wire.socket_options import configure
 
@@ -86,7 +87,6 @@ class Router:
     def _receive(self) -> None:
         routing_id, frame = self._socket.recv(), self._socket.recv(copy=False)
         peer, now_s = Peer(routing_id, _connection_of(frame)), time.monotonic()
-        self._limits.heard(peer.connection, now_s)
         envelope: list[bytes] = []
         while frame.more and len(envelope) < MAX_ENVELOPE_FRAMES and len(frame) <= MAX_ENVELOPE_FRAME_BYTES:
             envelope.append(frame.bytes)
@@ -95,7 +95,9 @@ class Router:
             self._limits.disconnect(peer.connection)
             self._discard_rest_of_message()
         else:
-            self._queue.put(Request(peer, envelope, frame.buffer, now_s))
+            body = frame.buffer
+            self._limits.heard(peer.connection, Activity(now_s, frames.is_urgent(body)))
+            self._queue.put(Request(peer, envelope, body, now_s))
 
     def _discard_rest_of_message(self) -> None:
         if all(self._socket.recv(copy=False).more for _ in range(MAX_DISCARDED_FRAMES)):

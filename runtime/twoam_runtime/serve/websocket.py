@@ -5,6 +5,7 @@ import base64
 import hmac
 import socket
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,7 +20,7 @@ from websockets.http11 import Request, Response
 
 from twoam.wire import keys as key_files
 from twoam.wire.address import Address
-from twoam.wire.connection_limits import MAX_CLIENTS
+from twoam.wire.eviction import Activity, surplus
 from twoam.wire.frames import MAX_MESSAGE_BYTES
 from twoam.wire.router import STOP_CHECK_S
 from twoam_runtime.policy import Policy
@@ -56,8 +57,8 @@ class WebsocketServer:
         self._token = key_files.token(folder) if folder else None
         self._open_conversation, self._health = open_conversation, health
         self._stopped = threading.Event()
-        self._clients: dict[ServerConnection, None] = {}
-        """The one that has been silent longest comes first."""
+        self._clients: dict[ServerConnection, Activity] = {}
+        """In the order in which they connected."""
         try:
             family, place = parsed.for_socket()
             self._socket = socket.create_server(place, family=family)
@@ -107,16 +108,17 @@ class WebsocketServer:
                     client.transport.abort()  # A polite close would wait on those that do not read.
 
     async def _converse(self, client: ServerConnection, conversation: Conversation, worker: ThreadPoolExecutor) -> None:
-        self._clients[client] = None
-        if len(self._clients) > MAX_CLIENTS:
-            idlest = next(iter(self._clients))
-            del self._clients[idlest]
-            idlest.transport.abort()
+        self._clients[client] = Activity()
+        for evicted in surplus(self._clients):
+            del self._clients[evicted]
+            evicted.transport.abort()
         if greeting := conversation.greeting():
             await client.send(greeting)
         while True:
             frame = await _receive(client)
-            self._clients[client] = self._clients.pop(client, None)
+            if client not in self._clients:
+                return None  # It was evicted with this message unread.
+            self._clients[client] = Activity(time.monotonic())
             answer = await asyncio.wrap_future(worker.submit(conversation.answer, frame))
             if answer.frame is not None:
                 await client.send(answer.frame)
