@@ -234,6 +234,12 @@ FAULTS = {
             "(place",
             "wire/test_limits.py::test_a_crowd_evicts_neither_an_urgent_client_nor_an_early_one",
         ),
+        Removal(
+            f"{CORE}wire/dealer.py",
+            "return self._pid != os.getpid()",
+            "return False",
+            "wire/test_fork.py::test_a_request_in_flight_at_the_fork_stays_the_parents",
+        ),
     ],
     "a socket wedges after a timeout": [
         Removal(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from twoam.errors import InputError
+from twoam.forks import after_fork
 from twoam.messages import Message
 from twoam.wire import frames
 from twoam.wire import keys as key_files
@@ -21,6 +22,8 @@ Reply = TypeVar("Reply")
 class Client(Generic[Reply]):
     """Keeps one request in flight. The server need not be up yet, and may restart. For one thread at a time.
 
+    In a forked child it makes a connection of its own.
+
     `reply` is the type of the answers, or a union of tagged ones. A server takes `urgent` clients' requests first.
     """
 
@@ -33,16 +36,14 @@ class Client(Generic[Reply]):
             own, server = key_files.key_pair(folder / "client.key_secret"), key_files.public_key(folder / "server.key")
             self._keys = ClientKeys(*own, server)
         self._flags = frames.URGENT if urgent else 0
-        self._writer, self._replies, self._failures = (
-            frames.Writer(),
-            frames.Reader(reply),
-            frames.Reader(frames.Failure),
-        )
+        self._reply_type = reply
         self._request_id = 0
         self._unsent: Any = None
         self._deadline: float | None = None
         self._timeout_s = 0.0
+        self._make_codecs()
         self._open()
+        after_fork(self, Client._make_codecs)  # Another thread may have been in the middle of a message.
 
     @property
     def busy(self) -> bool:
@@ -63,6 +64,8 @@ class Client(Generic[Reply]):
         if not timeout_s > 0:
             raise InputError(f"timeout_s must be above 0, not {timeout_s}")
         self.cancel()
+        if self._dealer.inherited:
+            self._reopen()
         self._request_id = self._request_id % 0xFFFFFFFF + 1
         self._unsent = self._writer.write(request, self._request_id, self._flags, self._dealer.allocate)
         self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
@@ -76,6 +79,8 @@ class Client(Generic[Reply]):
         deadline, now = self._deadline, time.monotonic()
         until = min(deadline, now + wait_s)
         try:
+            if self._dealer.inherited:
+                raise WireError(f"the request to {self.address} was made before this process forked. Ask again")
             while True:
                 frame = self._receive(min(max(until - now, 0), 1))
                 now = time.monotonic()
@@ -94,7 +99,7 @@ class Client(Generic[Reply]):
 
     def dropped(self) -> bool:
         """True once, if the connection broke after the last reply. With a request in flight, `poll` says so instead."""
-        if not self._close_dealer.alive or (self.busy and self._unsent is None):
+        if not self._close_dealer.alive or self._dealer.inherited or (self.busy and self._unsent is None):
             return False
         try:
             for _ in range(QUEUED_MESSAGES):  # Replies that nobody wants may lie ahead of the break.
@@ -131,8 +136,9 @@ class Client(Generic[Reply]):
         try:
             return self._dealer.receive(wait_s, sending=self._unsent is not None)
         except Disconnected as disconnected:
-            self._on_disconnected(disconnected.refused)
-            return None
+            refused = disconnected.refused
+        self._on_disconnected(refused)
+        return None
 
     def _read(self, frame: memoryview) -> Reply | None:
         """None for the reply to an earlier request."""
@@ -166,6 +172,10 @@ class Client(Generic[Reply]):
             )
         self._reopen()  # The connection may be dead with neither side told, and a new one finds out soonest.
         return Unreachable(f"{self.address} did not answer within {self._timeout_s:g} s")
+
+    def _make_codecs(self) -> None:
+        self._writer = frames.Writer()
+        self._replies, self._failures = frames.Reader(self._reply_type), frames.Reader(frames.Failure)
 
     def _open(self) -> None:
         self._dealer = Dealer(self.address, self._keys)

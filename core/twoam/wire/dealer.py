@@ -1,6 +1,7 @@
 """A client's socket: a ZeroMQ DEALER, with CURVE if it has keys."""
 
 import math
+import os
 from typing import NamedTuple
 
 import zmq
@@ -42,6 +43,7 @@ class Dealer:
         if keys:
             socket.curve_publickey, socket.curve_secretkey, socket.curve_serverkey = keys
         self._socket, self._events = socket, watch(socket, _REFUSED | zmq.EVENT_DISCONNECTED)
+        self._pid = os.getpid()
         self._sent: zmq.Frame | None = None
         self._spare: zmq.Frame | None = None
         """The buffer of an answered request, which ZeroMQ has therefore finished reading."""
@@ -50,6 +52,11 @@ class Dealer:
         except zmq.ZMQError as error:
             self.close()
             raise InputError(f"cannot connect to {address}: {error.strerror}") from None
+
+    @property
+    def inherited(self) -> bool:
+        """It is the parent's of this forked process. ZeroMQ's threads stayed behind, so it is only fit to close."""
+        return self._pid != os.getpid()
 
     def allocate(self, size: int) -> zmq.Frame:
         """Memory that ZeroMQ owns. Lending it Python's would wake a collector thread on every request."""
@@ -86,8 +93,11 @@ class Dealer:
         self._spare, self._sent = self._sent, None
 
     def close(self) -> None:
-        """In this order, because a report that nobody can receive blocks ZeroMQ's I/O thread."""
-        if not self._socket.closed:
+        """In this order, because a report that nobody can receive blocks ZeroMQ's I/O thread.
+
+        pyzmq's `close` leaves an inherited socket to the parent, but its `monitor` does not.
+        """
+        if not (self.inherited or self._socket.closed):
             self._socket.monitor(None, 0)
         self._socket.close()
         self._events.close(0)

@@ -13,6 +13,7 @@ from websockets.sync.client import ClientConnection, connect
 
 from twoam.config import convert
 from twoam.errors import InputError
+from twoam.forks import after_fork
 from twoam.wire import RemoteError, Unreachable
 from twoam.wire.address import Address
 from twoam.wire.errors import blaming
@@ -24,13 +25,15 @@ from twoam_runtime.protocols import QUIET_LOG, openpi, packing
 class OpenpiLink:
     """A websocket that reconnects. Replies carry no request id, so a connection that misses one is given up."""
 
+    _websocket: ClientConnection | None
+
     def __init__(self, address: Address, token: str | None, timeout_s: float) -> None:
         if not 0 < timeout_s < threading.TIMEOUT_MAX:
             raise InputError(f"timeout_s must be above 0 and finite, not {timeout_s}")
         self.address, self._timeout_s = address, timeout_s
         self._headers = {"Authorization": f"Api-Key {token}"} if token else {}
-        self._lock = threading.Lock()
-        self._websocket: ClientConnection | None = None
+        self._start_afresh()
+        after_fork(self, OpenpiLink._start_afresh)
         with self._guarded():
             self._websocket, self.offer = self._connect()
 
@@ -64,6 +67,11 @@ class OpenpiLink:
         websocket, self._websocket = self._websocket, None
         if websocket is not None:
             websocket.close()
+
+    def _start_afresh(self) -> None:
+        """A forked child must not close its parent's websocket, which would end it for both."""
+        self._lock = threading.Lock()
+        self._websocket = None
 
     def _connect(self) -> tuple[ClientConnection, openpi.Offer | None]:
         # A socket of our own takes no proxy or redirect, and can have a time limit on sending, which websockets lacks.

@@ -8,6 +8,7 @@ import numpy as np
 
 from twoam import wire
 from twoam.errors import InputError
+from twoam.forks import after_fork
 from twoam.messages import Array, Chunk, Command, Observation, checked_floats
 from twoam.wire.errors import HungUp, blaming
 from twoam_runtime.policy.backend import TIMEOUT_S, Backend
@@ -27,7 +28,8 @@ class RemotePolicy(Backend):
     ) -> None:
         self._client = wire.Client[Reply](address, Reply, keys=keys, urgent=urgent)
         self._timeout_s = timeout_s
-        self._lock = threading.Lock()
+        self._make_lock()
+        after_fork(self, RemotePolicy._make_lock)
         try:
             offer = self._greet()
         except BaseException:
@@ -59,6 +61,9 @@ class RemotePolicy(Backend):
     def close(self) -> None:
         with self._lock:
             self._client.close()
+
+    def _make_lock(self) -> None:
+        self._lock = threading.Lock()
 
     def _greet(self) -> Description:
         try:
