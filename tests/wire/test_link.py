@@ -292,3 +292,8 @@ def test_an_address_in_use_is_named_and_its_server_stays_reachable(address, keys
 def test_a_malformed_address_shows_the_form(text):
     with pytest.raises(InputError, match="tcp://HOST:PORT"):
         Client(text, Command)
+
+
+def test_an_address_that_zeromq_refuses_is_named():
+    with pytest.raises(InputError, match=r"cannot connect to ipc:///x+: File name too long"):
+        Client("ipc:///" + "x" * 200, Command)

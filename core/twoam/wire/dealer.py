@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import zmq
@@ -35,22 +36,13 @@ class Dealer:
     """Connects to a server, and again whenever the connection breaks."""
 
     def __init__(self, address: Address, keys: ClientKeys | None) -> None:
-        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        configure(socket, address)
-        socket.immediate = True
-        socket.reconnect_ivl = RECONNECT_MS
-        socket.connect_timeout = 2000  # After a partition, start afresh rather than wait out TCP's back-off.
-        if keys:
-            socket.curve_publickey, socket.curve_secretkey, socket.curve_serverkey = keys
-        self._socket, self._events = socket, watch(socket, _REFUSED | zmq.EVENT_DISCONNECTED)
         self._pid = os.getpid()
         self._sent: zmq.Frame | None = None
         self._spare: zmq.Frame | None = None
         """The buffer of an answered request, which ZeroMQ has therefore finished reading."""
         try:
-            socket.connect(str(address))
+            self._open(address, keys)
         except zmq.ZMQError as error:
-            self.close()
             raise InputError(f"cannot connect to {address}: {error.strerror}") from None
 
     @property
@@ -101,3 +93,17 @@ class Dealer:
             self._socket.monitor(None, 0)
         self._socket.close()
         self._events.close(0)
+
+    def _open(self, address: Address, keys: ClientKeys | None) -> None:
+        with ExitStack() as stack:
+            socket: zmq.Socket[bytes] = stack.enter_context(zmq.Context.instance().socket(zmq.DEALER))
+            configure(socket, address)
+            socket.immediate = True
+            socket.reconnect_ivl = RECONNECT_MS
+            socket.connect_timeout = 2000  # After a partition, start afresh rather than wait out TCP's back-off.
+            if keys:
+                socket.curve_publickey, socket.curve_secretkey, socket.curve_serverkey = keys
+            self._socket, self._events = socket, watch(socket, _REFUSED | zmq.EVENT_DISCONNECTED)
+            stack.callback(self.close)
+            socket.connect(str(address))
+            stack.pop_all()
