@@ -12,14 +12,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from twoam import hub
+from twoam import hub, version_1
 from twoam.config import Settings, convert
 from twoam.errors import InputError
 from twoam.graphs import Buffer, Graph, Program, numpy_dtype
 from twoam.messages import Array, Command
 from twoam.spec import Spec
 
-FORMAT, VERSION = "twoam-bundle", 1
+FORMAT, VERSION = "twoam-bundle", 2
 MANIFEST, TOKENIZER, EMBEDDINGS = "manifest.json", "tokenizer.json", "embeddings.bin"
 GOLDEN, PARITY, CHECKPOINT = "golden.npz", "parity.json", "model.pt"
 ENGINES = "engines"
@@ -84,7 +84,8 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     (folder / MANIFEST).write_text(json.dumps({**fields, "seal": dict(_seal(fields))}, indent=1), encoding="utf-8")
 
 
-def parse_manifest(data: bytes, source: str = MANIFEST) -> Manifest:
+def parse_manifest(data: bytes, source: str = MANIFEST) -> tuple[Manifest, str]:
+    """The manifest in today's format, and the bundle's hash: of the fields as stored, so no upgrade changes it."""
     if len(data) > MAX_MANIFEST_BYTES:
         raise InputError(f"{source} is larger than {MAX_MANIFEST_BYTES} bytes, so it is no twoam manifest")
     try:
@@ -94,12 +95,21 @@ def parse_manifest(data: bytes, source: str = MANIFEST) -> Manifest:
         sealed, actual = fields.pop("seal", None), dict(_seal(fields))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{source} is damaged: {error}. Export the bundle again") from None
-    if fields.get("version") != VERSION:
-        raise InputError(f"{source} has format version {fields.get('version')}, not {VERSION}. Upgrade twoam")
+    if fields.get("version") not in (1, VERSION):
+        raise InputError(f"{source} has format version {fields.get('version')}, not 1 to {VERSION}. Upgrade twoam")
     sealed = sealed if isinstance(sealed, dict) else {}
     if changed := sorted(name for name in actual.keys() | sealed.keys() if actual.get(name) != sealed.get(name)):
         raise InputError(f"{source} was changed after export, at {', '.join(changed[:3])}. Export the bundle again")
-    return convert(fields, Manifest, source)
+    try:
+        identity = hashlib.sha256(msgspec.json.encode(fields, order="sorted")).hexdigest()
+        fields = _from_version_1(fields) if fields["version"] == 1 else fields
+    except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise InputError(f"{source} is damaged: {error!r}. Export the bundle again") from None
+    return convert(fields, Manifest, source), identity
+
+
+def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:
+    return old | {"version": VERSION, "spec": version_1.spec(old["spec"])}
 
 
 def _seal(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
@@ -115,6 +125,7 @@ def _seal(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]
 class Bundle:
     folder: Path
     manifest: Manifest
+    hash: str
 
     @staticmethod
     def open(name: str | Path, verify: bool = True) -> "Bundle":
@@ -123,14 +134,10 @@ class Bundle:
         if not (path := folder / MANIFEST).is_file():
             raise InputError(f"{folder} has no {MANIFEST}, so it is not a bundle. Make one with twoam-export")
         with path.open("rb") as file:
-            bundle = Bundle(folder, parse_manifest(file.read(MAX_MANIFEST_BYTES + 1), str(path)))
+            bundle = Bundle(folder, *parse_manifest(file.read(MAX_MANIFEST_BYTES + 1), str(path)))
         if verify:
             bundle.verify()
         return bundle
-
-    @property
-    def hash(self) -> str:
-        return hashlib.sha256(msgspec.json.encode(self.manifest, order="sorted")).hexdigest()
 
     def path(self, name: str) -> Path:
         """A file that the manifest vouches for."""

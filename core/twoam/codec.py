@@ -2,43 +2,52 @@
 
 import numpy as np
 
-from twoam import pose
+from twoam.embodiment import POSE_AND_GRIPPER, Embodiment, Gripper, Part, Parts, Pose, vectors
 from twoam.errors import InputError
 from twoam.messages import Array
-from twoam.pose import GRIPPER, QUAT, XYZ
 from twoam.spec import Spec, Stats
 
 STATE_FEATURES = 10
 ACTION_FEATURES = 7
-
-# What LIBERO's OSC controller makes of an input of 1.
-LIBERO_STEP_M, LIBERO_STEP_RAD = 0.05, 0.5
-
-
-def state_features(state: Array) -> Array:
-    """[..., 8] to [..., 10]: xyz, two rows of the rotation matrix (continuous, unlike a quaternion), gripper."""
-    rows = pose.to_matrix(state[..., QUAT])[..., :2, :].reshape(*state.shape[:-1], 6)
-    return np.concatenate([state[..., XYZ], rows, state[..., GRIPPER:]], axis=-1)
+"""For a pose and a gripper."""
+_DEFAULT = Embodiment()
 
 
-def action_features(actions: Array, state: Array) -> Array:
-    """Absolute [..., steps, 8] to [..., steps, 7]: offset and rotation vector from `state` [..., 8], and gripper."""
-    origin = state[..., None, :]
-    rotation = pose.difference(origin[..., QUAT], actions[..., QUAT])
-    return np.concatenate([actions[..., XYZ] - origin[..., XYZ], rotation, actions[..., GRIPPER:]], axis=-1)
+def state_features(state: Array, parts: Parts = POSE_AND_GRIPPER) -> Array:
+    """The standard forms, but with two rows of each rotation matrix, which are continuous unlike a quaternion."""
+    smooth = (Pose(arm=part.arm, rotation="6d_rows") if isinstance(part, Pose) else part.standard for part in parts)
+    return vectors.convert(state, parts, tuple(smooth))
 
 
-def absolute_actions(features: Array, state: Array) -> Array:
+def action_features(actions: Array, state: Array, embodiment: Embodiment = _DEFAULT) -> Array:
+    """Absolute actions [..., steps, width] as changes from `state` [..., width]. Grippers stay absolute."""
+    pieces = []
+    for part, span in vectors.spans(embodiment.action):
+        values = part.decode(actions[..., span])
+        pieces.append(
+            values if isinstance(part, Gripper) else part.difference(_origin(part, state, embodiment), values)
+        )
+    return vectors.join(pieces)
+
+
+def absolute_actions(features: Array, state: Array, embodiment: Embodiment = _DEFAULT) -> Array:
     """The inverse of `action_features`."""
-    origin = state[..., None, :]
-    rotation = pose.turn(origin[..., QUAT], features[..., 3:6])
-    return np.concatenate([origin[..., XYZ] + features[..., :3], rotation, features[..., 6:].clip(0, 1)], axis=-1)
+    pieces = []
+    for part in embodiment.action:
+        values, features = np.split(features, [_feature_width(part)], axis=-1)
+        is_gripper = isinstance(part, Gripper)
+        pieces.append(
+            part.encode(values.clip(0, 1) if is_gripper else part.advance(_origin(part, state, embodiment), values))
+        )
+    return vectors.join(pieces)
 
 
-def libero_delta_features(actions: Array) -> Array:
-    """`libero_delta` actions [..., 7] as features. Each is relative to the pose measured on its own tick."""
-    motion = actions[..., :6].clip(-1, 1) * np.repeat([LIBERO_STEP_M, LIBERO_STEP_RAD], 3)
-    return np.concatenate([motion, actions[..., 6:] <= 0.5], axis=-1)
+def _origin(part: Part, state: Array, embodiment: Embodiment) -> Array:
+    return vectors.convert(state, embodiment.state, (part.standard,))[..., None, :]  # type: ignore[arg-type]
+
+
+def _feature_width(part: Part) -> int:
+    return 6 if isinstance(part, Pose) else part.standard.width
 
 
 class Normalizer:
@@ -59,24 +68,28 @@ class Codec:
     """The conversions that one `Spec` describes, for one sample or a batch."""
 
     def __init__(self, spec: Spec) -> None:
-        self._space = spec.contract.action_space
-        self.action_width = ACTION_FEATURES if self._space == "absolute_pose" else spec.contract.action_dim
+        contract = self._contract = spec.contract
+        self._offsets, self._clips = spec.features == "offsets", spec.clip_actions
+        self.action_width, self.state_width = contract.action_dim, contract.state_dim
+        if self._offsets:
+            self.action_width = sum(map(_feature_width, contract.action))
+            self.state_width = sum(9 if isinstance(part, Pose) else part.standard.width for part in contract.state)
         self._actions = Normalizer("action", spec.action_stats, self.action_width)
-        self._state = None if spec.state_stats is None else Normalizer("state", spec.state_stats, STATE_FEATURES)
+        self._state = None if spec.state_stats is None else Normalizer("state", spec.state_stats, self.state_width)
 
     def encode_state(self, state: Array) -> Array | None:
         """None for a model that takes no state."""
-        if self._state is None and self._space != "absolute_pose":
+        if self._state is None and not self._offsets:
             return None
-        if (np.abs(np.linalg.norm(state[..., QUAT], axis=-1) - 1) > 0.05).any():
-            raise InputError(f"state[3:7] must be a unit quaternion (xyzw), not {state[..., QUAT]}")
-        return None if self._state is None else self._state.apply(state_features(state))
+        if flaw := vectors.flaw(state, self._contract.state):
+            raise InputError(f"the state's {flaw}: {state}")
+        if self._state is None:
+            return None
+        return self._state.apply(state_features(state, self._contract.state) if self._offsets else state)
 
     def encode_actions(self, actions: Array, state: Array) -> Array:
-        return self._actions.apply(action_features(actions, state) if self._space == "absolute_pose" else actions)
+        return self._actions.apply(action_features(actions, state, self._contract) if self._offsets else actions)
 
     def decode_actions(self, normalised: Array, state: Array) -> Array:
-        if self._space == "libero_delta":
-            normalised = normalised.clip(-1, 1)  # The statistics are the data's minimum and maximum.
-        actions = self._actions.undo(normalised)
-        return (absolute_actions(actions, state) if self._space == "absolute_pose" else actions).astype(np.float32)
+        actions = self._actions.undo(normalised.clip(-1, 1) if self._clips else normalised)
+        return (absolute_actions(actions, state, self._contract) if self._offsets else actions).astype(np.float32)

@@ -1,17 +1,30 @@
-"""LIBERO's state and twoam's. The simulator, the trainer and the adapters for LIBERO clients share the conversion."""
+"""LIBERO's state and actions. The simulator, the trainer and the adapters for LIBERO clients share them."""
 
 import numpy as np
 
+from twoam import embodiment
+from twoam.embodiment import Gripper, Parts, Pose
 from twoam.messages import Array
 
-BASE_IN_WORLD = np.array([-0.66, 0.0, 0.912])
+LIBERO = embodiment.load("libero")
+(_HAND, _FINGERS), (_DELTA, _) = LIBERO.state, LIBERO.action
+assert isinstance(_HAND, Pose) and isinstance(_DELTA, Pose)
+
+DELTA: Pose = _DELTA
+"""The six inputs of the arm's controller."""
+BINARY_DELTAS: Parts = (DELTA, Gripper(open=1.0, closed=0.0, binary=True))
+"""LIBERO's actions with a gripper that is 1 when open, as StarVLA and GR00T have them."""
+BASE_IN_WORLD = np.array(_HAND.base_m)
 """The robot's base in the kitchen scenes. Its axes are the world's."""
-GRIPPER_TRAVEL_M = 0.08
 STIFFNESS = 150.0
 """Of the arm's controller, per second squared. It is critically damped."""
 
 
 def state_from_libero(eef_pos: Array, eef_quat: Array, gripper_qpos: Array) -> Array:
     """robosuite's `robot0_eef_pos`, `robot0_eef_quat` (xyzw) and `robot0_gripper_qpos` as states [..., 8]."""
-    closure = 1 - (gripper_qpos[..., :1] - gripper_qpos[..., 1:]) / GRIPPER_TRAVEL_M
-    return np.concatenate([eef_pos - BASE_IN_WORLD, eef_quat, closure.clip(0, 1)], axis=-1)
+    return np.concatenate([eef_pos - BASE_IN_WORLD, eef_quat, _FINGERS.decode(gripper_qpos).clip(0, 1)], axis=-1)
+
+
+def goal_of(deltas: Array, closed: Array, state: Array) -> Array:
+    """The absolute targets [..., 8] that the controller makes of its inputs [..., 6], each from its own `state`."""
+    return np.concatenate([DELTA.advance(state, DELTA.change(deltas)), np.asarray(closed)[..., None]], axis=-1)

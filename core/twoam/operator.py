@@ -17,10 +17,10 @@ class Status(Message, frozen=True, tag=True):
     episode: str
     frame: int
     instruction: str
-    agent_view: Array
-    wrist_view: Array
-    mode: Literal["moving", "holding", "held", "done", "fault"]
-    """`holding` waits for an input and ends by itself; `held` and `fault` wait for the operator."""
+    views: dict[str, Array]
+    """By camera. The first is the agent view."""
+    mode: Literal["moving", "waiting", "held", "done", "fault"]
+    """`waiting` waits for an input and ends by itself; `held` and `fault` wait for the operator."""
     reason: str = ""
     """Why the arm is not moving."""
     command: Command | None = None
@@ -32,7 +32,7 @@ class Status(Message, frozen=True, tag=True):
     policy_ms: float | None = None
     agent_ms: float | None = None
     state: Array | None = None
-    """The measured state, by which the console tells when a clicked pick should turn into its place."""
+    """The hand's xyz, xyzw and gripper, by which the console tells when a clicked pick should turn into its place."""
     has_agent: bool = True
     """False when the operator is the only Agent."""
 

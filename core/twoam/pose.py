@@ -65,3 +65,30 @@ def to_matrix(q: Array) -> Array:
         *(2 * (x * z - y * w), 2 * (y * z + x * w), 1 - 2 * (x * x + y * y)),
     ]
     return np.stack(entries, axis=-1).reshape(*q.shape[:-1], 3, 3)
+
+
+def from_matrix(matrix: Array) -> Array:
+    """Rotation matrices [..., 3, 3] as quaternions."""
+    turned = np.swapaxes(matrix, -1, -2)
+    trace = np.trace(matrix, axis1=-2, axis2=-1)[..., None]
+    axis = (matrix - turned)[..., [2, 0, 1], [1, 2, 0]]
+    upper = np.concatenate([matrix + turned + (1 - trace[..., None]) * np.eye(3), axis[..., None]], axis=-1)
+    # This is 4 q qᵀ. Every row is a multiple of q, and the one with the largest diagonal loses no precision.
+    outer = np.concatenate([upper, np.concatenate([axis, 1 + trace], axis=-1)[..., None, :]], axis=-2)
+    best = np.diagonal(outer, axis1=-2, axis2=-1).argmax(axis=-1)
+    return normalize(np.take_along_axis(outer, best[..., None, None], axis=-2)[..., 0, :])
+
+
+def from_rpy(angles: Array) -> Array:
+    """Roll, pitch and yaw about the base's fixed x, y and z, in that order."""
+    roll, pitch, yaw = (from_rotvec(angles * axis) for axis in np.eye(3))
+    return multiply(yaw, multiply(pitch, roll))
+
+
+def to_rpy(q: Array) -> Array:
+    """Roll and yaw in [−π, π], and pitch in [−π/2, π/2]. By half angles, which also hold at gimbal lock."""
+    x, y, z, w = np.moveaxis(q, -1, 0)
+    half_sum, half_gap = np.arctan2(x + z, w - y), np.arctan2(z - x, w + y)
+    pitch = 2 * np.arctan2(np.hypot(w + y, z - x), np.hypot(w - y, x + z)) - np.pi / 2
+    roll, yaw = ((angle + np.pi) % (2 * np.pi) - np.pi for angle in (half_sum - half_gap, half_sum + half_gap))
+    return np.stack([roll, pitch, yaw], axis=-1)

@@ -1,41 +1,44 @@
 """What a checkpoint expects and produces. A checkpoint and its bundles carry the same `Spec`."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
+from msgspec.structs import asdict
 
 from twoam.config import Settings
+from twoam.embodiment import Embodiment
 from twoam.errors import InputError
 from twoam.messages import MAX_IMAGE_SIDE
 
 Side = Annotated[int, Meta(ge=4, le=MAX_IMAGE_SIDE)]
 Count = Annotated[int, Meta(ge=1, le=4096)]
 
-ActionSpace = Literal["absolute_pose", "libero_delta", "raw"]
-"""
-absolute_pose: xyz, xyzw and gripper (1 closed).
-libero_delta: the six inputs of LIBERO's OSC controller in [−1, 1], then gripper (1 open), as StarVLA has them.
-raw: the model's normalised output, which drives no robot.
-"""
 
-
-class Contract(Settings, frozen=True, kw_only=True):
-    """What a client must know to use a policy. A server sends it on request."""
+class Contract(Embodiment, frozen=True, kw_only=True):
+    """What a client must know to use a policy: its embodiment, and what is the model's own. A server sends it."""
 
     image_size: tuple[Side, Side]
     """Height and width that the model sees. Other sizes are resized whole, so points keep their meaning."""
     horizon: Count = 16
-    action_space: ActionSpace = "absolute_pose"
-    action_dim: Count = 8
-    rate_hz: Annotated[float, Meta(gt=0)] = 20.0
-    frame: str = "robot_base"
-    cameras: tuple[str, str] = ("agent_view", "wrist_view")
+    executed: Count | None = None
+    """How many actions of a chunk are meant to play before the next is computed. None is all of them."""
+    noise_width: Count | None = 7
+    """A chunk's noise is [horizon, noise_width]. None for a policy that draws its own."""
     takes_hints: bool = True
     max_pinned: Annotated[int, Meta(ge=0)] = 0
     """How many leading actions a request may fix, so that its chunk continues the one that is playing."""
     weights: Literal["trained", "starter", "random"] = "trained"
     """Only trained weights may drive hardware."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.executed or 0) > self.horizon:
+            raise InputError(f"{self.executed} actions cannot be executed of a chunk of {self.horizon}")
+
+    @staticmethod
+    def of(embodiment: Embodiment, **fields: Any) -> "Contract":
+        return Contract(**asdict(embodiment) | fields)
 
 
 class Stats(Settings, frozen=True):
@@ -70,6 +73,10 @@ class Spec(Settings, frozen=True, kw_only=True):
     action_stats: Stats
     state_stats: Stats | None
     """None for a model that takes no state."""
+    features: Literal["offsets", "direct"] = "offsets"
+    """What is normalised: the continuous forms of `twoam.codec`, or the contract's own vectors."""
+    clip_actions: bool = False
+    """The statistics are the data's minimum and maximum, which no action may pass."""
     mirror_images: bool = False
     resize_via: tuple[Side, Side] | None = None
     """A size that training images passed through on their way to `image_size`."""

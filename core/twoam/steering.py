@@ -18,6 +18,7 @@ class AgentView(Message, frozen=True, tag=True):
     image: Array
     """The agent view: the policy's crop, at any resolution."""
     state: Array
+    """The first arm's xyz, xyzw and gripper, whatever the policy takes."""
 
     def __post_init__(self) -> None:
         check_text("instruction", self.instruction)

@@ -1,5 +1,6 @@
 """Hints drawn on frames, and frames written to MP4."""
 
+from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
 
@@ -32,11 +33,11 @@ def draw_command(image: Array, command: Command | None, caption: str = "") -> Ar
     return np.asarray(canvas)
 
 
-def draw_views(agent_view: Array, wrist_view: Array, command: Command | None, caption: str = "") -> Array:
-    """Both views side by side, at least 256 pixels high so that the text can be read."""
-    height = max(256, agent_view.shape[0] // 2 * 2)  # H.264 needs even sides.
-    left, right = (resize(v, (height, height * v.shape[1] // v.shape[0] // 2 * 2)) for v in (agent_view, wrist_view))
-    return np.hstack([draw_command(left, command, caption), right])
+def draw_views(views: Sequence[Array], command: Command | None, caption: str = "") -> Array:
+    """The agent view and then the others, side by side, at least 256 pixels high so that the text can be read."""
+    height = max(256, views[0].shape[0] // 2 * 2)  # H.264 needs even sides.
+    first, *others = (resize(view, (height, height * view.shape[1] // view.shape[0] // 2 * 2)) for view in views)
+    return np.hstack([draw_command(first, command, caption), *others])
 
 
 class VideoWriter:

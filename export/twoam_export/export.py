@@ -193,6 +193,13 @@ def _write_golden(
     folder: Path, case: Case, expected: Array, actual: Array, report: parity.Report, target: Target
 ) -> Golden:
     seen = case.sample.observation
-    np.savez(folder / bundle.GOLDEN, noise=case.noise, normalised_actions=expected, **msgspec.structs.asdict(seen))
+    np.savez(
+        folder / bundle.GOLDEN,
+        allow_pickle=False,
+        noise=case.noise,
+        normalised_actions=expected,
+        state=seen.state,
+        **seen.images,
+    )
     error = max(report.normalised, float(np.abs(actual - expected).max()))
     return Golden(case.sample.command, max(_GOLDEN_MARGIN * error, _GOLDEN_FLOOR[target.dtype]))

@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from twoam import pose
 from twoam.bundle import Precision
-from twoam.codec import Codec, absolute_actions, libero_delta_features
+from twoam.codec import Codec
 from twoam.config import Settings
+from twoam.embodiment import vectors
 from twoam.graphs import Graph, Program
 from twoam.messages import Array
-from twoam.pose import GRIPPER, QUAT, XYZ
 from twoam.spec import Spec
 from twoam_export.reference import Case
 
@@ -32,6 +31,8 @@ class Tolerance(NamedTuple):
     """The worst action value, in the model's own units. It binds only where actions have no physical ones."""
     position_mm: float = 5.0
     rotation_deg: float = 2.0
+    joint_deg: float = 0.5
+    """Over half a metre of arm, that is about as far as `position_mm`."""
     flip_share: float = 0.01
     """A gripper that closes one step sooner, once in a hundred steps, is the same grasp."""
     steering: float = 0.25
@@ -39,12 +40,17 @@ class Tolerance(NamedTuple):
 
 
 TOLERANCES: dict[Precision, Tolerance] = {
-    "fp32": Tolerance(1e-3, 1e-3, position_mm=0.1, rotation_deg=0.05, flip_share=0, steering=0.01),
+    "fp32": Tolerance(1e-3, 1e-3, position_mm=0.1, rotation_deg=0.05, joint_deg=0.01, flip_share=0, steering=0.01),
     "bf16": Tolerance(0.06, 0.1),
     "int8": Tolerance(0.2, 0.15),
     "fp8": Tolerance(0.25, 0.15),
     "nvfp4": Tolerance(0.5, 0.15),
     "int4": Tolerance(0.5, 0.15),
+}
+_MEASURES = {
+    "position_mm": "position error in mm",
+    "rotation_deg": "rotation error in degrees",
+    "joint_deg": "joint error in degrees",
 }
 _LEAST_STEER = 0.1
 """A normalised RMS movement below which a point has not steered the reference either."""
@@ -59,6 +65,7 @@ class Report(Settings, frozen=True, kw_only=True):
     normalised: float
     position_mm: float | None
     rotation_deg: float | None
+    joint_deg: float | None = None
     gripper_flips: int | None
     steering: float | None
     kept_wide: tuple[str, ...] = ()
@@ -66,9 +73,14 @@ class Report(Settings, frozen=True, kw_only=True):
 
     def summary(self) -> str:
         worst = max(self.stages, key=self.stages.__getitem__)
-        parts = [f"normalised actions {self.normalised:.2g}"]
-        if self.position_mm is not None:
-            parts = [f"{self.position_mm:.3f} mm", f"{self.rotation_deg:.3f}°", f"{self.gripper_flips} gripper flips"]
+        measures = {
+            "{:.3f} mm": self.position_mm,
+            "{:.3f}°": self.rotation_deg,
+            "{:.3f}° in a joint": self.joint_deg,
+            "{} gripper flips": self.gripper_flips,
+        }
+        parts = [text.format(value) for text, value in measures.items() if value is not None]
+        parts = parts or [f"normalised actions {self.normalised:.2g}"]
         parts += [f"steering {self.steering:.2%}"] if self.steering is not None else []
         parts += [f"worst stage {self.stages[worst]:.2%} ({worst})"]
         parts += [f"{len(self.kept_wide)} sensitive layers kept wide"] if self.kept_wide else []
@@ -112,18 +124,17 @@ def compare(
     limit = TOLERANCES[precision]
     checks = [(f"{name} relative error", error, limit.stage) for name, error in stages.items()]
 
-    position_mm = rotation_deg = flips = None
-    if spec.contract.action_space == "raw":
+    worst, flips = {}, None
+    if not spec.contract.drives_robots:
         checks.append(("normalised action error", normalised, limit.normalised))
     else:
-        states = np.stack([case.sample.observation.state for case in cases]).astype(np.float64)
-        a, b = _poses(spec, ours, states), _poses(spec, theirs, states)
-        position_mm = 1e3 * _worst(np.linalg.norm(a[..., XYZ] - b[..., XYZ], axis=-1))
-        rotation_deg = math.degrees(_worst(pose.angle(a[..., QUAT], b[..., QUAT])))
-        flips = int(((a[..., GRIPPER] > 0.5) != (b[..., GRIPPER] > 0.5)).sum())
-        checks.append(("position error in mm", position_mm, limit.position_mm))
-        checks.append(("rotation error in degrees", rotation_deg, limit.rotation_deg))
-        checks.append(("gripper flips", flips, math.ceil(limit.flip_share * a[..., GRIPPER].size)))
+        a, b = (_targets(spec, side, cases) for side in (ours, theirs))
+        errors = vectors.errors(a, b, vectors.standard(spec.contract.action))
+        worst = {name: _worst(errors[name]) for name in _MEASURES if name in errors}
+        checks += [(_MEASURES[name], error, getattr(limit, name)) for name, error in worst.items()]
+        if (flipped := errors.get("gripper_flips")) is not None:
+            flips = int(flipped.sum())
+            checks.append(("gripper flips", flips, math.ceil(limit.flip_share * flipped.size)))
 
     steering = None
     if moved := [i for i in range(1, len(cases)) if cases[i].sample.observation is cases[i - 1].sample.observation]:
@@ -144,8 +155,9 @@ def compare(
         source=source,
         stages=stages,
         normalised=normalised,
-        position_mm=position_mm,
-        rotation_deg=rotation_deg,
+        position_mm=worst.get("position_mm"),
+        rotation_deg=worst.get("rotation_deg"),
+        joint_deg=worst.get("joint_deg"),
         gripper_flips=flips,
         steering=steering,
         failures=tuple(failures),
@@ -168,8 +180,11 @@ def _rms(values: Array) -> Array:
     return np.sqrt(np.mean(np.square(values)))
 
 
-def _poses(spec: Spec, normalised: Array, states: Array) -> Array:
-    actions = Codec(spec).decode_actions(normalised, states)
-    if spec.contract.action_space == "libero_delta":
-        return absolute_actions(libero_delta_features(actions), states)
-    return actions
+def _targets(spec: Spec, normalised: Array, cases: Sequence[Case]) -> Array:
+    """Each case's chunk as a robot's targets. Deltas are as far apart wherever they start, so they start at home."""
+    contract, codec, targets = spec.contract, Codec(spec), []
+    home = vectors.at_home(vectors.standard(contract.action))
+    for chunk, case in zip(normalised, cases, strict=True):
+        state = case.sample.observation.state.astype(float)
+        targets.append(vectors.targets(codec.decode_actions(chunk, state), contract.action, home, 1 / contract.rate_hz))
+    return np.stack(targets)

@@ -9,7 +9,8 @@ import msgspec
 import torch
 from torch import Tensor
 
-from twoam.codec import STATE_FEATURES, Codec
+from twoam import version_1
+from twoam.codec import Codec
 from twoam.config import Settings, convert
 from twoam.errors import InputError
 from twoam.files import atomic
@@ -19,7 +20,7 @@ from twoam_model import weights as tensor_files
 from twoam_model.families.qwen_flow.config import ModelConfig
 from twoam_model.families.qwen_flow.model import ActionModel
 
-FORMAT, VERSION = "twoam-checkpoint", 1
+FORMAT, VERSION = "twoam-checkpoint", 2
 STARTER = Path(__file__).with_name("starter.pt")
 
 
@@ -52,8 +53,8 @@ class Checkpoint:
                 raise InputError(f"the model's {name} is {in_model}, but its description says {in_spec}")
         if (expert.state_dim or spec.prompt.state_as_text) and spec.state_stats is None:
             raise InputError("the model takes the robot's state, but its state statistics are missing")
-        if expert.state_dim not in (None, STATE_FEATURES):
-            raise InputError(f"the model's state has {expert.state_dim} dimensions, not {STATE_FEATURES}")
+        if expert.state_dim not in (None, state_width := Codec(spec).state_width):
+            raise InputError(f"the model's state has {expert.state_dim} dimensions, not {state_width}")
 
     @cached_property
     def prompt(self) -> PromptEncoder:
@@ -88,10 +89,14 @@ class Checkpoint:
     def from_content(content: dict[str, Any], source: str) -> "Checkpoint":
         if content.get("format") != FORMAT:
             raise InputError(f"{source} is not a twoam checkpoint")
-        if content.get("version") != VERSION:
-            raise InputError(f"{source} has format version {content.get('version')}, not {VERSION}. Upgrade twoam")
+        if (version := content.get("version")) not in (1, VERSION):
+            raise InputError(f"{source} has format version {version}, not 1 to {VERSION}. Upgrade twoam")
         if not isinstance(weights := content.pop("weights", None), dict):
             raise InputError(f"{source} has no weights")
+        try:
+            content = content | {"spec": version_1.spec(content["spec"])} if version == 1 else content
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{source} has a damaged description: {error!r}") from None
         found = convert(content, _Description, source)
         checkpoint = Checkpoint(found.config, found.spec, found.tokenizer, weights)
         checkpoint.model(source)

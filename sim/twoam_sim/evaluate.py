@@ -12,7 +12,6 @@ import msgspec
 import numpy as np
 
 from twoam import plugins
-from twoam.codec import ACTION_FEATURES
 from twoam.config import Settings
 from twoam.errors import InputError
 from twoam.files import atomic
@@ -91,10 +90,10 @@ class SeededPolicy(Policy):
         self.contract, self.description, self.bundle_hash = policy.contract, policy.description, policy.bundle_hash
 
     def predict(
-        self, observation: Observation, command: Command, noise: Array | None = None, pinned: Array | None = None
+        self, observation: Observation, command: Command | str, noise: Array | None = None, pinned: Array | None = None
     ) -> Chunk:
-        # Both action spaces that can drive a robot have this many features.
-        noise = self._rng.standard_normal((self.contract.horizon, ACTION_FEATURES), dtype=np.float32)
+        if (width := self.contract.noise_width) is not None:
+            noise = self._rng.standard_normal((self.contract.horizon, width), dtype=np.float32)
         return self._policy.predict(observation, command, noise, pinned)
 
     def see(self, observation: Observation) -> None:
@@ -157,9 +156,9 @@ def write_video(path: Path, outcome: Outcome, footage: Footage) -> None:
     with atomic(path) as draft, closing(VideoWriter(draft, RATE_HZ / VIDEO_EVERY)) as video:
         for index, (flat_state, command, credited) in enumerate(footage):
             simulation.restore(flat_state)
-            agent_view, wrist_view = (render(simulation, camera, VIDEO_SIDE) for camera in CAMERAS)
+            views = [render(simulation, camera, VIDEO_SIDE) for camera in CAMERAS]
             caption = f"step {index * VIDEO_EVERY}, {credited} of {outcome.score.subgoals} subgoals"
-            video.write(draw_views(agent_view, wrist_view, command, caption))
+            video.write(draw_views(views, command, caption))
 
 
 class Results:

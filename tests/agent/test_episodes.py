@@ -116,7 +116,7 @@ def test_killing_the_agent_holds_the_arm_and_the_restarted_one_finishes_the_coun
         assert run.finish() == 0
     records = [entry.record for entry in Recording(only_recording(tmp_path)).entries("none")]
     outage = [record.outputs for record in records if "agent" in record.inputs.outages]
-    assert {(outputs.mode, outputs.wanted) for outputs in outage} == {("holding", None)}
+    assert {(outputs.mode, outputs.wanted) for outputs in outage} == {("waiting", None)}
     assert all((outputs.target == outage[-1].target).all() for outputs in outage[2:])
     decisions = [record.inputs.decision for record in records if record.inputs.decision]
     assert (decisions[-1].done, decisions[-1].memory[0]) == (True, "7 of 7 repetitions confirmed")
@@ -128,7 +128,7 @@ def test_killing_the_agent_holds_the_arm_and_the_restarted_one_finishes_the_coun
 def test_clicking_a_bowl_and_a_plate_moves_that_bowl_to_that_plate(libero_run, tmp_path):
     run, truth = libero_run(8, "--agent=console", "--no-record", "--set=robot.image_size=384")
     with run, console_page(run.expect(r"console: (http\S+)")[1]) as page:
-        page.wait_for_selector("body[data-mode=holding]")
+        page.wait_for_selector("body[data-mode=waiting]")
         before = truth()
         click_point(page, before.point(B2))  # The task itself would start with another bowl.
         click_point(page, before.point(P4))

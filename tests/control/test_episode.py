@@ -31,7 +31,7 @@ def test_lockstep_can_play_part_of_each_chunk():
 @pytest.mark.parametrize("command", [None, Command(grasp=(1, 2))])
 def test_a_round_that_gives_nothing_to_do_lasts_a_chunk(command):
     agent = Says(command)
-    assert run_episode(World(40), Scripted(), agent, hints=False).modes == {"holding": 40}
+    assert run_episode(World(40), Scripted(), agent, hints=False).modes == {"waiting": 40}
     assert [view.frame for view in agent.views] == [0, 16, 32]
 
 
@@ -72,5 +72,5 @@ def test_after_a_fault_the_arm_stands_to_the_horizon():
 
 def test_delays_in_real_time_are_simulated_time():
     metrics = run_episode(World(64), Scripted(), Says(), Pacing(), policy_delay_s=0.3, agent_delay_s=0.5)
-    assert metrics.modes == {"holding": 16, "moving": 48}
+    assert metrics.modes == {"waiting": 16, "moving": 48}
     assert metrics.ms["policy round trip"].percentile(50) >= 300

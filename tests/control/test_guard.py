@@ -4,9 +4,12 @@ from scipy.spatial.transform import Rotation
 
 from support.rig import START, Rig, Scripted, along_y
 from support.runs import broken_limits
+from twoam.embodiment import Joints, Numbers
+from twoam.embodiment.body import Body
 from twoam.errors import InputError
+from twoam.libero import BINARY_DELTAS
 from twoam.spec import Contract
-from twoam_runtime.control import guard
+from twoam_runtime.control.guard import Guard
 from twoam_runtime.control.limits import Limits
 from twoam_runtime.robots import RobotInfo
 from twoam_runtime.robots.fit import check_fit
@@ -16,9 +19,10 @@ MIDDLE = np.array([0.5, 0, 0.35, 1, 0, 0, 0, 0.0])
 
 
 def guarded(path, start=MIDDLE, limits=LIMITS):
-    motion, targets, limited = guard.at_rest(start, 0), [start, start], set()
+    guard = Guard(Body(), limits, 0.05)
+    motion, targets, limited = guard.at_rest(start), [start, start], set()
     for wanted in path:
-        motion, names = guard.follow(motion, np.asarray(wanted, float), limits, 0.05)
+        motion, names, _ = guard.follow(motion, np.asarray(wanted, float))
         targets.append(motion.target)
         limited.update(names)
     return np.array(targets), limited
@@ -91,16 +95,17 @@ def hostile_chunk(rng, here, limits):
 )
 def test_no_limit_breaks_under_100_000_hostile_chunks(limits):
     """Half of them for each set of limits. As at a splice, a few actions of each play, from anywhere in it."""
-    rng, motion, targets, refused = np.random.default_rng(6), guard.at_rest(MIDDLE, 0), [MIDDLE, MIDDLE], 0
+    guard = Guard(Body(), limits, 0.05)
+    rng, motion, targets, refused = np.random.default_rng(6), guard.at_rest(MIDDLE), [MIDDLE, MIDDLE], 0
     for _ in range(50_000):
         chunk = hostile_chunk(rng, motion.target[:3], limits)
-        if guard.chunk_fault(chunk, CONTRACT, limits):
+        if guard.chunk_fault(chunk, CONTRACT):
             refused += 1
-            motion = guard.brake(motion, limits, 0.05)
+            motion = guard.brake(motion)
             targets.append(motion.target)
             continue
         for action in chunk if rng.random() < 0.03 else chunk[rng.integers(16), None]:
-            motion, _ = guard.follow(motion, action.astype(float), limits, 0.05)
+            motion = guard.follow(motion, action.astype(float)).motion
             targets.append(motion.target)
     assert broken_limits(targets, limits) == []
     assert 5_000 < refused < 10_000
@@ -160,9 +165,10 @@ def test_a_faulty_chunk_never_reaches_the_arm_and_latches(plan, cause):
     [
         ({"weights": "starter"}, False, "starter weights may not drive hardware"),
         ({"weights": "random"}, False, "random weights"),
-        ({"action_space": "libero_delta", "action_dim": 7}, False, "libero_delta"),
-        ({"action_space": "raw"}, True, "drives no robot"),
-        ({"action_dim": 14}, True, "drives no robot"),
+        ({"action": BINARY_DELTAS, "simulator_only": True}, False, "simulator's controller"),
+        ({"action": (Numbers(count=8),)}, True, "drives no robot"),
+        ({"action": (Joints(count=7),)}, True, "gives 7 joints, but the arm takes a pose, a gripper"),
+        ({"state": (Joints(count=7),)}, True, "state has 7 joints"),
         ({"rate_hz": 10.0}, True, "10 Hz"),
         ({"frame": "world"}, True, "`world`"),
     ],

@@ -8,6 +8,7 @@ from support.rig import START, Rig, Says, Scripted, along_y
 from support.runs import broken_limits
 from twoam import Command
 from twoam.errors import InputError
+from twoam.libero import BINARY_DELTAS
 from twoam.wire import RemoteError, Unreachable
 from twoam_runtime.control.limits import Limits
 from twoam_runtime.control.rules import Pacing
@@ -65,33 +66,24 @@ def test_the_request_goes_early_by_the_measured_latency_and_no_earlier():
     assert asked == {0.05: {13}, 0.25: {9}}
 
 
-def test_a_seam_is_blended_by_slerp_and_the_gripper_never():
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_seam_is_blended_by_slerp_unless_that_would_move_a_grasp(closes):
     chunks = iter(range(99))
 
     def plan(_):
         index = next(chunks)
         turn = Rotation.from_rotvec([0, 0, 0.5 * index]) * Rotation.from_quat(START[3:7])
-        return np.tile(np.r_[START[0] + 0.01 * index, START[1:3], (-1) ** index * turn.as_quat(), index % 2], (16, 1))
+        grip = index % 2 * (1 if closes else 0.05)
+        return np.tile(np.r_[START[0] + 0.01 * index, START[1:3], (-1) ** index * turn.as_quat(), grip], (16, 1))
 
     actions = played(Rig(Scripted(plan), policy_s=0.1, limits=LOOSE).run(26))
     seam = int(np.argmax(actions[:, 7] > 0))
     blend = actions[seam - 1 : seam + 5]
     angles = (Rotation.from_quat(blend[:, 3:7]) * Rotation.from_quat(START[3:7]).inv()).as_rotvec()[:, 2]
-    np.testing.assert_allclose(blend[:, 0] - START[0], np.linspace(0, 0.01, 6), atol=1e-6)
-    np.testing.assert_allclose(angles, np.linspace(0, 0.5, 6), atol=1e-6)
-    assert blend[:, 7].tolist() == [0, 1, 1, 1, 1, 1]
-
-
-@pytest.mark.parametrize(("max_pinned", "count"), [(0, 0), (3, 3), (8, 5)])
-def test_the_actions_that_play_during_inference_are_pinned(max_pinned, count):
-    outputs = Rig(Scripted(max_pinned=max_pinned), policy_s=0.25, gain=0.5).run(60)
-    first, *later = [output for output in outputs[:50] if output.ask_policy]
-    assert first.ask_policy.pinned is None and later
-    for output in later:
-        pinned = output.ask_policy.pinned
-        assert count == (0 if pinned is None else len(pinned))
-        if count:
-            np.testing.assert_allclose(pinned, played(outputs[output.tick : output.tick + count]), atol=1e-6)
+    shares = np.array([0, 1, 1, 1, 1, 1]) if closes else np.linspace(0, 1, 6)
+    np.testing.assert_allclose(blend[:, 0] - START[0], 0.01 * shares, atol=1e-6)
+    np.testing.assert_allclose(angles, 0.5 * shares, atol=1e-6)
+    assert len(set(blend[1:, 7])) == 1  # The gripper is never blended.
 
 
 def test_a_starved_arm_brakes_holds_and_carries_on():
@@ -100,7 +92,7 @@ def test_a_starved_arm_brakes_holds_and_carries_on():
     outputs = rig.run(60)
     starved = [output for output in outputs if output.starved]
     assert len(starved) > 20 and {(o.mode, o.reason) for o in starved} == {
-        ("holding", "waiting for the policy's chunk")
+        ("waiting", "waiting for the policy's chunk")
     }
     np.testing.assert_array_equal(starved[1].target, starved[-1].target)
     assert outputs[-1].mode == "moving"
@@ -126,7 +118,7 @@ def test_a_new_subtask_is_asked_for_at_once_and_a_shifted_point_is_not():
 
 
 def test_a_delta_counts_from_the_pose_measured_on_its_own_tick():
-    policy = Scripted(lambda _: np.tile([0, 0.1, 0, 0, 0, 0, 0], (16, 1)), action_space="libero_delta", action_dim=7)
+    policy = Scripted(lambda _: np.tile([0, 0.1, 0, 0, 0, 0, 0], (16, 1)), action=BINARY_DELTAS, simulator_only=True)
     rig = Rig(policy, gain=0.5, limits=LOOSE)
     rig.run(40)
     moving = [record for record in rig.records if record.outputs.wanted is not None]

@@ -56,7 +56,7 @@ def test_a_stale_move_hint_is_dropped_alone_and_an_expired_command_holds():
 
 def test_the_guard_caps_a_commands_lifetime():
     rig = Rig(Scripted(lambda s: along_y(s, 0)), Says(ttl_s=60), agent_s=iter([0, 99]).__next__)
-    assert [output.mode for output in rig.run(302)[-2:]] == ["moving", "holding"]
+    assert [output.mode for output in rig.run(302)[-2:]] == ["moving", "waiting"]
 
 
 def test_a_command_that_is_only_a_move_hint_expires_with_it():
@@ -137,7 +137,7 @@ def test_a_stale_input_holds_the_arm_within_half_a_second_names_its_source_and_r
     rig = moving_rig()
     spoil(rig)
     outputs = rig.run(30)
-    assert outputs[-1].mode == "holding" and cause in outputs[-1].reason
+    assert outputs[-1].mode == "waiting" and cause in outputs[-1].reason
     np.testing.assert_array_equal(outputs[7].target, outputs[-1].target)  # 0.4 s.
     rig.cameras[1].frozen_s = rig.arm.frozen_s = None
     rig.outages.clear()
@@ -180,7 +180,7 @@ def blank(rig):
         (lambda rig: rig.clock.wait(0.3), "the control loop stalled for 0.35 s"),
         (shove, "30 mm outside the workspace"),
         (twist, "180° from its target"),
-        (blank, "not a unit quaternion"),
+        (blank, "not unit quaternions"),
     ],
 )
 def test_a_real_fault_stops_the_arm_and_latches_until_reset_and_resume(spoil, cause):

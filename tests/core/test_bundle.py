@@ -77,7 +77,7 @@ def test_a_manifest_cannot_point_outside_its_folder(copy, name):
     [
         (b" " * (bundle.MAX_MANIFEST_BYTES + 1), "larger than"),
         (b"[" * 200_000, "damaged"),
-        (b'{"format": "twoam-bundle", "version": 2}', "version 2.*Upgrade"),
+        (b'{"format": "twoam-bundle", "version": 9}', "version 9.*Upgrade"),
         (b'{"name": "a web app"}', "format is not"),
     ],
     ids=["large", "deep", "newer", "foreign"],

@@ -66,7 +66,7 @@ def test_every_commented_key_of_the_starter_is_real_and_the_limits_are_the_defau
     path.write_text(text.replace('address = ""', 'address = "127.0.0.1"').replace("\nbundle =", "\n# bundle ="))
     loaded = config.load(path)
     assert convert(loaded.robot_options, FrankaSettings, "").simulator
-    assert convert({k: v for k, v in loaded.cameras.agent_view.items() if k != "kind"}, UsbSettings, "").crop
+    assert convert({k: v for k, v in loaded.cameras["agent_view"].items() if k != "kind"}, UsbSettings, "").crop
     assert convert(loaded.agent.options, VlmOptions, "") == VlmOptions() and loaded.agent.options
     assert asdict(loaded.limits_over(Limits())) == asdict(Limits()) and loaded.limits
 

@@ -69,7 +69,7 @@ BROKEN = {
     "expert.positions has shape [3]": changed(lambda c: c["weights"].update({"expert.positions": torch.ones(3)})),
     "missing required field `action_stats`": changed(lambda c: c["spec"].pop("action_stats")),
     "state statistics are missing": changed(lambda c: c["spec"].update(state_stats=None)),
-    "format version 2": changed(lambda c: c.update(version=2)),
+    "format version 9": changed(lambda c: c.update(version=9)),
     "expert.positions holds NaN": changed(lambda c: c["weights"]["expert.positions"].fill_(torch.nan)),
 }
 

@@ -14,4 +14,4 @@ def test_seeds_and_every_input_that_once_broke_a_parser(name):
 
 
 def test_the_manifest_seed_is_valid_so_that_fuzzing_gets_past_the_first_check():
-    assert parse_manifest(next(manifest_seeds())).files
+    assert parse_manifest(next(manifest_seeds()))[0].files

@@ -12,6 +12,7 @@ import yaml
 from support import qwen
 from twoam import Command, TwoamError
 from twoam.codec import Codec
+from twoam.libero import BINARY_DELTAS
 from twoam_model.families.qwen_flow.model import Inputs
 from twoam_model.sources import open_checkpoint
 
@@ -132,7 +133,7 @@ def test_libero_conventions_span_min_to_max_and_leave_the_gripper(tmp_path, back
     spec = open_checkpoint(str(tmp_path), "libero").spec
     decoded = Codec(spec).decode_actions(np.array([[-1.0] * 6 + [0.25], [1.7] * 6 + [1]]), np.zeros(8))
     np.testing.assert_allclose(decoded, [[*LOW[:6], 0.25], HIGH], atol=1e-6)
-    assert spec.mirror_images and spec.contract.action_space == "libero_delta" and not spec.contract.takes_hints
+    assert spec.mirror_images and spec.contract.action == BINARY_DELTAS and not spec.contract.takes_hints
 
 
 def test_what_cannot_be_known_is_asked_for(tmp_path, backbone):

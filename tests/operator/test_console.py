@@ -19,7 +19,7 @@ from twoam_runtime.operator.console.relay import Relay
 from twoam_runtime.operator.console.web import PageServer
 
 VIEW = np.zeros((60, 100, 3), np.uint8)
-STATUS = Status("e", 0, "tidy up", VIEW, VIEW, "held")
+STATUS = Status("e", 0, "tidy up", {"agent_view": VIEW, "wrist_view": VIEW}, "held")
 GO = Command("go")
 RESUME = {"type": "press", "button": "resume"}
 

@@ -25,7 +25,7 @@ def console(monkeypatch):
     with Server("tcp://127.0.0.1:0", Status) as server:
         thread = threading.Thread(target=server.serve, args=[lambda status: fake.shown.append(status) or fake.answer])
         thread.start()
-        with closing(console_link.ConsoleLink(fake, server.address, "task", True, 0)) as link:
+        with closing(console_link.ConsoleLink(fake, server.address, "task", Rig().rules, 0)) as link:
             operator = OperatorStation(lambda _: None, None, link, {})
             fake.rig = Rig(watchers=[operator.watch], operator=operator.listen)
             yield fake
@@ -43,7 +43,7 @@ def run_until(rig, condition):
 
 def test_an_override_lasts_as_long_as_the_console_repeats_it(console):
     run_until(console.rig, lambda outputs: outputs.command == MINE and console.shown[-1].overruled)
-    assert console.shown[-1].command == MINE and console.shown[-1].agent_view.shape == (24, 32, 3)
+    assert console.shown[-1].command == MINE and console.shown[-1].views["agent_view"].shape == (24, 32, 3)
     console.answer = OperatorInput()
     run_until(console.rig, lambda outputs: outputs.command == GO and outputs.mode == "moving")
 

@@ -60,8 +60,8 @@ FAULTS = {
         ),
         Removal(
             SCHEDULE,
-            "if pending.consumed and self.last_played",
-            "if False and self.last_played",
+            "if pending.consumed and (played",
+            "if False and (played",
             "control/test_schedule.py::test_seams_stay_bounded_with_a_lagging_arm",
         ),
     ],
@@ -134,7 +134,7 @@ FAULTS = {
         ),
         Removal(
             GUARD,
-            "if not np.isfinite(actions).all()",
+            "if not np.abs(actions).max() <= _LARGEST_FLOAT32",
             "if False",
             "control/test_guard.py::test_a_faulty_chunk_never_reaches_the_arm_and_latches",
         ),
@@ -339,8 +339,8 @@ FAULTS = {
     ],
     "the first action slams the arm": [
         Removal(
-            GUARD,
-            "_shortened(velocity, limits.speed_m_s)",
+            f"{RUNTIME}control/limiters/pose.py",
+            "moving.capped(velocity)",
             "velocity",
             "control/test_guard.py::test_a_distant_first_target_is_approached_within_limits_and_not_overshot",
         ),

@@ -15,7 +15,9 @@ from websockets.sync.client import connect
 
 from support.serving import PATIENCE_S, Witness, random_observation, serving
 from twoam import Command
+from twoam.embodiment import Numbers
 from twoam.errors import InputError
+from twoam.libero import BINARY_DELTAS
 from twoam.wire import keys as key_files
 from twoam.wire.eviction import MAX_CLIENTS, SENIOR_CLIENTS
 from twoam.wire.frames import MAX_MESSAGE_BYTES
@@ -110,7 +112,7 @@ WEBSOCKETS = pytest.mark.parametrize("protocol", ["openpi", "vla-eval"])
 
 
 @CLIENTS
-@pytest.mark.parametrize("space", [{}, {"action_space": "libero_delta", "action_dim": 7}], ids=["absolute", "delta"])
+@pytest.mark.parametrize("space", [{}, {"action": BINARY_DELTAS, "simulator_only": True}], ids=["absolute", "delta"])
 def test_images_state_hints_and_actions_are_converted_at_the_edge(protocol, ask, space):
     policy = Witness(**space)
     with serving(policy, protocol) as address:
@@ -146,7 +148,7 @@ def test_with_keys_only_the_token_gets_in(protocol, ask, tmp_path):
 
 
 @pytest.mark.parametrize("protocol", ["vla-eval", "gr00t"])
-@pytest.mark.parametrize(("contract", "cause"), [({"action_space": "raw"}, "raw"), ({"rate_hz": 30}, "30 Hz")])
+@pytest.mark.parametrize(("contract", "cause"), [({"action": (Numbers(count=8),)}, "raw"), ({"rate_hz": 30}, "30 Hz")])
 def test_a_policy_that_cannot_act_as_libero_expects_is_never_ready(protocol, contract, cause):
     server = serve.bind(protocol, "tcp://127.0.0.1:0")
     with pytest.raises(InputError, match=cause):
@@ -189,7 +191,7 @@ def test_websockets_keep_the_limits_on_size_fragments_and_clients(protocol):
 
 
 def test_openpi_names_a_missing_key_and_refuses_raw_actions_as_liberos():
-    with serving(Witness(action_space="raw", action_dim=7), "openpi") as address:
+    with serving(Witness(action=(Numbers(count=7),)), "openpi") as address:
         with pytest.raises(RuntimeError, match=r"`observation/image` is missing.*cam_high"):
             openpi_client.WebsocketClientPolicy(address).infer({"cam_high": AGENT})
         with pytest.raises(RuntimeError, match="raw"):

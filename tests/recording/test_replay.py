@@ -64,7 +64,7 @@ def test_another_policys_differences_come_in_millimetres(tmp_path):
 
 def test_the_same_bundle_reproduces_its_actions_and_another_policy_fails_the_check(tiny_bundle, tmp_path, capsys):
     with Policy.load(tiny_bundle, threads=1) as policy:
-        record(tmp_path / "same.mcap", 40, policy=policy, policy_s=0.2)
+        record(tmp_path / "same.mcap", 140, policy=policy, policy_s=0.2)
         result = compare(tmp_path / "same.mcap", policy)
     assert result.chunks.actions >= 48 and max(result.chunks.max_abs, result.targets.max_abs) <= 1e-5
     assert main([str(tmp_path / "same.mcap"), f"--bundle={tiny_bundle}", "--tolerance-mm=0.01"]) == 0
@@ -131,7 +131,7 @@ def test_a_cut_recording_can_be_given_its_index_back(tmp_path, capsys):
     [
         ("", "no recording at recordings"),
         ("notes.txt", "not an MCAP recording"),
-        ("future.mcap", "format version 2.*Upgrade"),
+        ("future.mcap", "format version 9.*Upgrade"),
         ("run.mcap --html=run.mcap", "never overwritten"),
         ("run.mcap --video=.", "never overwritten"),
     ],
@@ -140,7 +140,7 @@ def test_a_mistake_is_named(arguments, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copy(VERSION_1, "run.mcap")
     Path("notes.txt").write_text("this is not a recording")
-    Path("future.mcap").write_bytes(VERSION_1.read_bytes().replace(b"version\1\0\0\0001", b"version\1\0\0\0002"))
+    Path("future.mcap").write_bytes(VERSION_1.read_bytes().replace(b"version\1\0\0\0001", b"version\1\0\0\0009"))
     assert main(arguments.split()) == 1
     assert re.search(message, capsys.readouterr().err)
 

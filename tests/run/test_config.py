@@ -46,7 +46,6 @@ def test_a_file_saved_on_windows_reads_the_same(file):
         ("[limits]\nworkspace_min_m = [0, 0, 1]\nworkspace_max_m = [1, 1, 0]", "below workspace_max_m"),
         ("[pacing]\nblend = 2", "Did you mean `blend_ticks`"),
         ("[policy]\nbundle = 'a'\naddress = 'b'", "not both"),
-        ("[cameras.agent_view]\nkind = 'usb'", "wrist_view"),
         ("[cameras.agent_view]\n[cameras.wrist_view]", "needs a kind"),
         ("[robot", "not valid UTF-8 TOML"),
     ],

@@ -1,6 +1,5 @@
 """twoam-run as a user starts it, with the real server, Agent and console."""
 
-import dataclasses
 import os
 import pty
 import re
@@ -24,7 +23,7 @@ from twoam_runtime import Policy
 from twoam_runtime.cli.run import main
 from twoam_runtime.recording import Recording
 from twoam_runtime.recording.replay import replay
-from twoam_runtime.robots.ideal import IdealArm
+from twoam_runtime.robots import RobotInfo, ideal
 from twoam_runtime.run.config import without_secrets
 from twoam_runtime.run.timing import measure_loop
 from twoam_runtime.supervisor import Child
@@ -160,7 +159,8 @@ def test_a_world_runs_in_lockstep_to_its_horizon(server, tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(plugins, "find", lambda kind, name: lambda options, now: World(**options))
     arguments = f"--robot=toy --set=robot.horizon=40 --policy={server} --say=go --move=1,2 --no-hints --no-console"
-    assert main(arguments.split()) == 0
+    fast = "speed_m_s acceleration_m_s2 rotation_rad_s rotation_rad_s2"  # Or the chunks would play more slowly.
+    assert main([*arguments.split(), *(f"--set=limits.{key}=1000" for key in fast.split())]) == 0
     assert re.search(r"40 ticks \(40 moving\).*\n40 steps\nrecording: ", capfd.readouterr().out)
     asked = [step.outputs for step in records(tmp_path) if step.outputs.ask_policy]
     assert [(outputs.tick, outputs.ask_policy.command) for outputs in asked] == [(0, GO), (16, GO), (32, GO)]
@@ -226,7 +226,7 @@ def test_a_mistake_ends_in_its_cause_and_remedy(arguments, config, message, serv
     if config is not None:
         Path("twoam.toml").write_text(config)
     if "--hardware" in arguments:
-        monkeypatch.setattr(IdealArm, "info", dataclasses.replace(IdealArm.info, simulated=False))
+        monkeypatch.setattr(ideal, "RobotInfo", lambda name, **info: RobotInfo(name, **info | {"simulated": False}))
     assert main([*arguments.format(server=server).replace("--hardware", "").split(), "--seconds=0.1"]) == 1
     error = capfd.readouterr().err
     assert re.search(f"error: .*{message}", error) and "Traceback" not in error

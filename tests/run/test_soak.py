@@ -1,13 +1,12 @@
 from contextlib import closing
 
-import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from support.rig import Rig, Scripted, along_y, recording_to
 from support.runs import audit
 from support.soak import soak
-from twoam_runtime.control import guard
+from twoam_runtime.control.limiters.pose import PoseLimiter
 from twoam_runtime.control.schedule import Schedule
 
 
@@ -20,7 +19,7 @@ def test_a_short_soak_finds_no_problem(tiny_bundle, tmp_path):
 @pytest.mark.parametrize("removed", [None, "speed limit", "stale chunk"])
 def test_the_audit_sees_a_protection_removed(removed, tmp_path, monkeypatch):
     if removed == "speed limit":
-        monkeypatch.setattr(guard, "follow", lambda m, wanted, *_: (replace(m, target=np.array(wanted)), ()))
+        monkeypatch.setattr(PoseLimiter, "follow", lambda _, track, wanted, note: replace(track, target=wanted))
     if removed == "stale chunk":
         monkeypatch.setattr(Schedule, "cleared", lambda self: self)
     rig = Rig(Scripted(lambda state: along_y(state, 0.02)))

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from twoam import pose
-from twoam.codec import LIBERO_STEP_M, LIBERO_STEP_RAD, absolute_actions, libero_delta_features
-from twoam.libero import state_from_libero
+from twoam.libero import goal_of, state_from_libero
 from twoam_sim.controller import HOME_RAD
 from twoam_sim.layouts import start_at_random
 from twoam_sim.physics import Simulation
@@ -31,10 +30,10 @@ def episode(request, tmp_path_factory):
     while (goal := script.next_goal(simulation.truth())) and len(actions) < task.horizon:
         for target in teacher.plan(simulation.truth(), goal):
             state = simulation.state
-            offset = (target - state)[pose.XYZ] / LIBERO_STEP_M
-            turn = pose.difference(state[pose.QUAT], target[pose.QUAT]) / LIBERO_STEP_RAD + rng.normal(0, 0.03, 3)
+            offset = (target - state)[pose.XYZ] / 0.05
+            turn = pose.difference(state[pose.QUAT], target[pose.QUAT]) / 0.5 + rng.normal(0, 0.03, 3)
             delta = np.concatenate([offset, turn, [1 - target[pose.GRIPPER]]])
-            simulation.step(absolute_actions(libero_delta_features(delta[None]), state)[0])
+            simulation.step(goal_of(delta[:6], delta[6] <= 0.5, state))
             actions.append([*delta[:6], 1 - 2 * delta[6]])
             states.append(simulation.state)
             flat_states.append(simulation.flat_state)

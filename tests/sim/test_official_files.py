@@ -7,8 +7,7 @@ import pytest
 
 from support.libero_mem import CHECKOUT, needs_checkout
 from twoam import pose
-from twoam.codec import absolute_actions, libero_delta_features
-from twoam.libero import BASE_IN_WORLD
+from twoam.libero import BASE_IN_WORLD, goal_of
 from twoam_sim.layouts import official_layouts, start_at_random
 from twoam_sim.physics import Simulation
 from twoam_sim.robot import open_robot
@@ -58,9 +57,7 @@ def replay(name, demos):
     orientation, errors = simulation.home[pose.QUAT], []
     for action, recorded in zip(demos[f"{name}/actions"], demos[f"{name}/eef_pos"], strict=True):
         errors.append(np.linalg.norm(simulation.state[pose.XYZ] + BASE_IN_WORLD - recorded))
-        [target] = absolute_actions(
-            libero_delta_features(np.append(action[:6], action[6] <= 0)[None]), simulation.state
-        )
+        target = goal_of(action[:6], action[6] > 0, simulation.state)
         # robosuite keeps its last orientation goal while the rotation input is exactly zero, as a keyboard leaves it.
         orientation = target[pose.QUAT] = target[pose.QUAT] if action[3:6].any() else orientation
         simulation.step(target)

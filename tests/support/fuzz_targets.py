@@ -57,7 +57,7 @@ def wire_seeds():
         native.See(SCENE),
         AgentView("episode", 3, "tidy up", SCENE.agent_view, SCENE.state),
         Decision("episode", 3, COMMAND, ttl_s=2, memory=("one", "two")),
-        Status("episode", 3, "tidy up", SCENE.agent_view, SCENE.wrist_view, "moving", command=COMMAND),
+        Status("episode", 3, "tidy up", SCENE.images, "moving", command=COMMAND),
         OperatorInput(("hold",), COMMAND),
     ]:
         frame = bytes(WRITER.write(message, 1))

@@ -15,7 +15,7 @@ from twoam_runtime.control import Rules
 from twoam_runtime.control.limits import Limits
 from twoam_runtime.recording.format import Entry, Header, Step
 from twoam_runtime.recording.writer import RecordingWriter
-from twoam_runtime.robots import Reading, RobotInfo
+from twoam_runtime.robots import Reading, RobotInfo, cameras_of
 from twoam_runtime.run.loop import Loop, Peers
 from twoam_runtime.workers import InlineWorker
 
@@ -157,7 +157,7 @@ class Rig:
         self.watchers = [lambda tick: self.records.append(tick.record), *watchers]
         operator = operator or self._operator
         self.loop = Loop(
-            self.rules, self.arm, self.cameras, peers, self.clock, "task", operator, self.watchers, False, routines
+            self.rules, self.arm, cameras_of(self), peers, self.clock, "task", operator, self.watchers, False, routines
         )
 
     def _operator(self):
@@ -180,7 +180,7 @@ def recording_to(path, rig, views_every=0):
     def write(tick):
         outputs = tick.record.outputs
         has_views = outputs.ask_policy is not None or (views_every and outputs.tick % views_every == 0)
-        writer.write(Entry(Step(tick.record), tick.views.both() if has_views else None))
+        writer.write(Entry(Step(tick.record), tuple(tick.views.all().values()) if has_views else None))
         if outputs.tick % 2:
             writer.flush()
 

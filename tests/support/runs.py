@@ -43,6 +43,7 @@ def audit(path):
     recording, problems = Recording(path), []
     limits, period_s = recording.header.rules.limits, recording.header.rules.period_s
     targets, asked_s, chunk, observed_s, played = [], None, None, None, 0
+    last_wanted = None
     for entry in recording.entries("none"):
         inputs, outputs = entry.record.inputs, entry.record.outputs
         where = f"tick {outputs.tick}"
@@ -55,7 +56,8 @@ def audit(path):
         if outputs.ask_policy is not None:
             asked_s = inputs.now_s
         if outputs.wanted is not None:
-            played += 1
+            played += not np.array_equal(outputs.wanted, last_wanted)  # An action may wait for the arm.
+            last_wanted = outputs.wanted
             if chunk is None or inputs.now_s - observed_s > limits.chunk_age_s:
                 problems.append(f"{where}: a stale chunk played")
             elif played > recording.header.rules.pacing.blend_ticks and not (chunk == outputs.wanted).all(1).any():

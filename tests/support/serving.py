@@ -26,7 +26,7 @@ class Witness(Policy):
     def predict(self, observation, command, noise=None, pinned=None):
         self.calls.append((observation, command, noise, pinned))
         closed = np.arange(self.contract.horizon) >= 2
-        if self.contract.action_space == "absolute_pose":
+        if self.contract.action_dim == 8:
             motion, gripper = observation.state[:7] + np.array([0.01, 0, -0.02, 0, 0, 0, 0]), closed
         else:
             motion, gripper = [0.2, 0, -0.4, 0, 0, 0], ~closed

@@ -94,7 +94,7 @@ def test_data_with_no_points_trains_only_a_language_only_model(train, cups, tmp_
         ("model.prompt.buckets=[4]", "too long"),
         ("contract.image_size=[33,32]", "multiple of 32"),
         ("contract.max_pinned=4", "below the horizon"),
-        ("contract.action_space=raw", "always teaches absolute poses"),
+        ("contract.action=raw", "always teaches absolute poses"),
     ],
 )
 def test_mistakes_end_in_advice(train, tmp_path, capsys, setting, advice):

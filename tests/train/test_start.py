@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from twoam import Command
+from twoam.embodiment import Embodiment
 from twoam.spec import Stats
 from twoam_model.checkpoint import Checkpoint
 from twoam_model.families.qwen_flow.model import Inputs
@@ -88,7 +89,7 @@ def test_a_starvla_checkpoint_learns_hints_state_and_absolute_actions(train, tmp
     assert train(tmp_path, *origin, "contract.horizon=20", "train.steps=1", "train.batch=2", "train.lr=1e-4") == 0
     trained, imported = Checkpoint.load(tmp_path / "model.pt"), open_checkpoint(str(file), "libero", str(backbone))
     contract = trained.spec.contract
-    assert (contract.action_space, contract.action_dim, contract.horizon) == ("absolute_pose", 8, 20)
+    assert (contract.embodiment, contract.horizon) == (Embodiment(), 20)
     assert not trained.spec.mirror_images
     assert trained.prompt.encode(Command(grasp=(1, 2)), np.zeros(10))
     assert trained.spec.prompt.state_as_text == (framework == "pi-v3") == (trained.config.expert.state_dim is None)

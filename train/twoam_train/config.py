@@ -10,13 +10,14 @@ from msgspec import Meta
 
 from twoam.config import Settings, apply_change, convert, parse_change, read_toml, suggest
 from twoam.errors import InputError
-from twoam.messages import STATE_DIM
+from twoam.messages import STANDARD_VIEWS
 from twoam.spec import Contract
 from twoam_train.corruption import Chance, Corruption
 from twoam_train.data.settings import DataSettings
 
 SHIPPED = Path(__file__).parent / "configs"
 DEFAULT_IMAGE_SIZE = (256, 256)
+_TAUGHT = {"state", "action", "cameras", "aliases", "mirrored", "simulator_only", "noise_width", "hints"}
 _STARTER_V1 = {
     "twoam_train.starter:StarterSource": "twoam_train.starter.source:StarterSource",
     "twoam_train.starter_tokens:tokenizer": "twoam_train.starter.tokens:tokenizer",
@@ -97,10 +98,10 @@ class Config(Settings, frozen=True):
         fields = msgspec.to_builtins(start) if start else {"image_size": DEFAULT_IMAGE_SIZE}
         if fields.get("weights") == "random":
             del fields["weights"]
-        taught = {"action_space": "absolute_pose", "action_dim": STATE_DIM}
-        if clashes := [key for key, value in taught.items() if self.contract.get(key, value) != value]:
+        fields = {key: value for key, value in fields.items() if key not in _TAUGHT}
+        if clashes := sorted(self.contract.keys() & _TAUGHT):
             raise InputError(f"twoam-train always teaches absolute poses. Remove contract.{clashes[0]}")
-        contract = convert(fields | taught | {"takes_hints": True} | self.contract, Contract, "contract")
+        contract = convert(fields | {"takes_hints": True} | self.contract, Contract, "contract")
         if "max_pinned" not in self.contract:
             pinned = contract.horizon // 2 if self.train.pin_probability else 0
             return msgspec.structs.replace(contract, max_pinned=pinned)
@@ -122,12 +123,14 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
 
 
 def upgraded(config: Config) -> Config:
-    """Copies of the starter's config, and its run folders, name its functions where version 1 had them."""
+    """A version 1 config, as also in its run folder: the starter's functions have moved, and a contract has parts."""
     replace, moved = msgspec.structs.replace, _STARTER_V1.get
     data, model = config.data, config.model
     functions = {key: moved(name, name) for key in ("tokenizer", "initialise") if (name := getattr(model, key))}
     source = data.source and moved(data.source, data.source)
-    return replace(config, data=replace(data, source=source), model=replace(model, **functions))
+    said_nothing = [("action_space", "absolute_pose"), ("action_dim", 8), ("cameras", list(STANDARD_VIEWS))]
+    contract = {key: value for key, value in config.contract.items() if (key, value) not in said_nothing}
+    return replace(config, contract=contract, data=replace(data, source=source), model=replace(model, **functions))
 
 
 def find_function(key: str, reference: str) -> Callable[..., Any]:

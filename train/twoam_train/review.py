@@ -56,4 +56,4 @@ def _overlay(episode: Demonstration, lead: int) -> Iterator[Array]:
     for step, shown in zip(episode.steps, np.diff(episode.steps, append=episode.steps[-1] + 1), strict=True):
         command = command_from(episode.labels.subtasks[step], episode.points(step, lead).tolist())
         caption = f"{episode.name[-30:]}  step {step}"
-        yield from [draw_views(*episode.read(step), command, caption)] * shown
+        yield from [draw_views(episode.read(step), command, caption)] * shown

@@ -78,7 +78,7 @@ class Start:
             "state_as_text": not sizes.expert.state_dim,
         }
         state, actions = statistics
-        if old and old.contract.action_space == "absolute_pose" and old.contract.weights != "random":
+        if old and old.features == "offsets" and old.contract.weights != "random":
             state, actions = inherit(old.state_stats, state), inherit(old.action_stats, actions)
         # StarVLA's mirroring is left behind: in a mirrored image a point would not lie where the backbone sees it.
         prompt = convert(prompt | self._config.model.prompt, PromptSpec, "model.prompt")

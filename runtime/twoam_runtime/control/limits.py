@@ -2,10 +2,15 @@
 
 import math
 
-from msgspec.structs import asdict, force_setattr
+import numpy as np
+from msgspec.structs import asdict, force_setattr, replace
 
 from twoam.config import Settings
 from twoam.errors import InputError
+from twoam.messages import Array
+from twoam.spec import Contract
+
+_USUAL_PERIOD_S, _USUAL_CHUNK_S = 0.05, 0.8
 
 
 class Limits(Settings, frozen=True, kw_only=True):
@@ -19,6 +24,12 @@ class Limits(Settings, frozen=True, kw_only=True):
     rotation_rad_s2: float = 5.0
     tracking_error_m: float = 0.05
     tracking_error_rad: float = 0.5
+    joint_min_rad: tuple[float, ...] = ()
+    joint_max_rad: tuple[float, ...] = ()
+    """The limits on joints bind only targets that are joints. Every arm of a robot has the same ones."""
+    joint_speed_rad_s: float = 1.0
+    joint_acceleration_rad_s2: float = 5.0
+    tracking_error_joint_rad: float = 0.3
     frame_age_s: float = 0.2
     state_age_s: float = 0.15
     chunk_age_s: float = 2.5
@@ -30,10 +41,28 @@ class Limits(Settings, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            is_corner = name in ("workspace_min_m", "workspace_max_m")
-            force_setattr(self, name, tuple(map(float, value)) if is_corner else float(value))  # They may be numpy's.
-            if not is_corner and not 0 < value < math.inf:
+            is_bound = "_min_" in name or "_max_" in name
+            force_setattr(self, name, tuple(map(float, value)) if is_bound else float(value))  # They may be numpy's.
+            if not is_bound and not 0 < value < math.inf:
                 raise InputError(f"{name} must be a finite number above 0, not {value}")
-        sides = zip(self.workspace_min_m, self.workspace_max_m, strict=True)
-        if not all(-math.inf < low < high < math.inf for low, high in sides):
+        if not _are_ranges(self.workspace_min_m, self.workspace_max_m):
             raise InputError("workspace_min_m must be finite and below workspace_max_m on every axis")
+        if not _are_ranges(self.joint_min_rad, self.joint_max_rad):
+            raise InputError("joint_min_rad must be finite and below joint_max_rad for every joint")
+
+    def for_policy(self, contract: Contract) -> "Limits":
+        """A robot's defaults are for chunks of 0.8 s at 20 Hz. Longer ticks and chunks are allowed their own length."""
+        period_s = 1 / contract.rate_hz
+        chunk_s = (contract.executed or contract.horizon) * period_s
+        tick_gap_s = self.tick_gap_s + max(period_s - _USUAL_PERIOD_S, 0)
+        return replace(self, tick_gap_s=tick_gap_s, chunk_age_s=self.chunk_age_s + max(chunk_s - _USUAL_CHUNK_S, 0))
+
+    def outside_workspace_m(self, positions: Array) -> Array:
+        """How far positions [..., 3] are beyond the box along any axis. It is negative inside."""
+        return np.maximum(self.workspace_min_m - positions, positions - self.workspace_max_m).max(axis=-1)
+
+
+def _are_ranges(lows: tuple[float, ...], highs: tuple[float, ...]) -> bool:
+    return len(lows) == len(highs) and all(
+        -math.inf < low < high < math.inf for low, high in zip(lows, highs, strict=True)
+    )

@@ -1,10 +1,11 @@
 """What stays the same for a whole run."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from twoam.config import Settings
+from twoam.embodiment.body import Body
 from twoam.spec import Contract
 from twoam_runtime.control.limits import Limits
 
@@ -15,7 +16,7 @@ class Pacing(Settings, frozen=True, kw_only=True):
     lockstep: bool = False
     """The world waits for one Agent round and one chunk, as in the paper."""
     lockstep_actions: Annotated[int, Meta(ge=1)] | None = None
-    """How many actions of each chunk play in lockstep. None plays them all."""
+    """How many actions of each chunk play in lockstep. None leaves it to the policy's contract."""
     blend_ticks: Annotated[int, Meta(ge=0)] = 4
     agent_period_s: Annotated[float, Meta(ge=0, le=60)] = 0.4
     """The shortest time between Agent rounds in real time."""
@@ -24,6 +25,7 @@ class Pacing(Settings, frozen=True, kw_only=True):
 class Rules(Settings, frozen=True, kw_only=True):
     contract: Contract
     limits: Limits
+    body: Body = Body()
     pacing: Pacing = Pacing()
     run_id: str = "run"
     """Episodes are numbered after it, so an Agent's stored memory never passes for another run's."""
@@ -34,7 +36,15 @@ class Rules(Settings, frozen=True, kw_only=True):
     """False where the operator gives every command."""
     hints: bool = True
     """False is the paper's language-only ablation."""
+    version: Literal[1, 2] = 2
+    """Of the control step, so that a recording replays as it ran. In version 1 a chunk never waited for the arm."""
 
     @property
     def period_s(self) -> float:
         return 1 / self.contract.rate_hz
+
+    @property
+    def executed(self) -> int:
+        """How many actions of a chunk are meant to play."""
+        chosen = self.pacing.lockstep_actions if self.pacing.lockstep else None
+        return chosen or self.contract.executed or self.contract.horizon

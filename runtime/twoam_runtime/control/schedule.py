@@ -5,9 +5,9 @@ import math
 import numpy as np
 from msgspec.structs import replace
 
-from twoam import codec, pose
+from twoam.embodiment import vectors
 from twoam.messages import Array, Command, Message
-from twoam.pose import QUAT, XYZ
+from twoam_runtime.control import seam
 from twoam_runtime.control.rules import Rules
 from twoam_runtime.control.signals import ChunkRequest
 
@@ -21,15 +21,19 @@ class Pending(Message, frozen=True):
     consumed: int = 0
     """Actions played since the observation. A starved arm stands still, so this is not the time that passed."""
     wanted: bool = True
+    last_played: Array | None = None
+    """At the time of the observation."""
 
 
 class Schedule(Message, frozen=True):
     actions: Array | None = None
-    """What is left to play, in the policy's action space. None while the arm is meant to stand."""
+    """What is left to play, as the policy gave it. None while the arm is meant to stand."""
     observed_s: float = 0.0
     last_played: Array | None = None
     pending: Pending | None = None
     latencies_s: tuple[float, ...] = ()
+    waiting: bool = False
+    """The guard has not yet reached the action that is playing, so it plays again."""
 
     @property
     def remaining(self) -> int:
@@ -42,19 +46,24 @@ class Schedule(Message, frozen=True):
 
     def spent(self) -> "Schedule":
         """Play no more of this chunk. The request in flight is younger, and still good."""
-        return replace(self, actions=None if self.actions is None else self.actions[:0])
+        return replace(self, actions=None if self.actions is None else self.actions[:0], waiting=False)
 
-    def is_due(self, rules: Rules) -> bool:
+    def is_due(self, now_s: float, rules: Rules) -> bool:
         if rules.pacing.lockstep:
             return self.remaining == 0
+        lead, horizon = self._delay_ticks(rules) + MARGIN_TICKS, rules.contract.horizon
         # Asking before half has played would leave the new chunk less to play than its successor needs.
-        return self.remaining <= min(self._delay_ticks(rules) + MARGIN_TICKS, rules.contract.horizon // 2)
+        runs_out = self.remaining <= min(lead, horizon // 2)
+        # The actions beyond those that are meant to be executed play only while the next chunk is late.
+        is_executed = self.remaining - (horizon - rules.executed) <= min(lead, rules.executed // 2)
+        grows_stale = self.waiting and now_s - self.observed_s + lead * rules.period_s >= rules.limits.chunk_age_s
+        return runs_out or is_executed or grows_stale
 
     def ask(self, command: Command, now_s: float, rules: Rules) -> tuple["Schedule", ChunkRequest]:
         """The actions that will play during inference are pinned, so the new chunk grows out of them."""
         count = 0 if rules.pacing.lockstep else min(self._delay_ticks(rules), rules.contract.max_pinned, self.remaining)
         pinned = self.actions[:count].astype(np.float32) if count and self.actions is not None else None
-        return replace(self, pending=Pending(now_s)), ChunkRequest(command, pinned)
+        return replace(self, pending=Pending(now_s, last_played=self.last_played)), ChunkRequest(command, pinned)
 
     def splice(self, chunk: Array, now_s: float, rules: Rules) -> "Schedule":
         """Take the answer to the pending request, from the first action that the arm has not yet played past."""
@@ -62,33 +71,34 @@ class Schedule(Message, frozen=True):
         if pending is None or not pending.wanted:
             return replace(self, pending=None)
         chunk = chunk.astype(float)
-        actions = chunk[pending.consumed : rules.pacing.lockstep_actions if rules.pacing.lockstep else None]
-        if pending.consumed and self.last_played is not None and rules.contract.action_space == "absolute_pose":
-            _blend(actions[: rules.pacing.blend_ticks], chunk[pending.consumed - 1], self.last_played)
+        actions = chunk[pending.consumed : rules.executed if rules.pacing.lockstep else None]
+        if pending.consumed and (played := self.last_played) is not None:
+            parts, count = rules.contract.action, rules.pacing.blend_ticks
+            if rules.version > 1:
+                if pending.last_played is not None:
+                    seam.keep_grip(chunk[pending.consumed - 1 :], played, pending.last_played, parts)
+                count = min(count, seam.steps_before_grip(actions, played, parts))  # A blend would move the grasp.
+            seam.blend(actions[:count], chunk[pending.consumed - 1], played, parts)
         latencies_s = (*self.latencies_s, now_s - pending.asked_s)[-LATENCY_WINDOW:]
-        return Schedule(actions, pending.asked_s, self.last_played, None, latencies_s)
+        return Schedule(actions, pending.asked_s, self.last_played, None, latencies_s, self.waiting)
 
-    def play(self, state: Array, rules: Rules) -> tuple["Schedule", Array | None]:
-        """Consume one action, as an absolute target. A delta counts from `state`, the pose measured on this tick."""
+    def wanted(self, measured: Array, goal: Array, rules: Rules) -> Array | None:
+        """This tick's action as the robot's target. `measured` and the last tick's `goal` are in that form too."""
         if self.actions is None or not self.remaining:
-            return self, None
-        action = target = self.actions[0]
-        if rules.contract.action_space == "libero_delta":
-            target = codec.absolute_actions(codec.libero_delta_features(action[None]), state)[0]
+            return None
+        wanted, places = goal.copy(), dict(vectors.spans(rules.body.target))
+        for part, span in vectors.spans(rules.contract.action):
+            if part.mode == "absolute" or not self.waiting:  # A delta or a velocity is applied once.
+                place = places[part.standard]
+                wanted[place] = part.target(self.actions[0, span], measured[place], goal[place], rules.period_s)
+        return wanted
+
+    def played(self, reached: bool) -> "Schedule":
+        """After a tick of `wanted`. A chunk that the guard slows down plays more slowly as a whole."""
+        if self.actions is None or not reached:
+            return replace(self, waiting=True)
         pending = self.pending and replace(self.pending, consumed=self.pending.consumed + 1)
-        return replace(self, actions=self.actions[1:], last_played=action, pending=pending), target
+        return replace(self, actions=self.actions[1:], last_played=self.actions[0], pending=pending, waiting=False)
 
     def _delay_ticks(self, rules: Rules) -> int:
         return math.ceil(max(self.latencies_s, default=0) / rules.period_s - 0.25)  # Ticks jitter a little.
-
-
-def _blend(head: Array, new: Array, old: Array) -> None:
-    """Fade out, in place, the gap between `old` and `new`, the two chunks' actions for the last tick.
-
-    Fading the gap needs no overlap, which a slow policy does not leave. The gripper is never blended: half-closed is
-    something that neither chunk asked for.
-    """
-    weight = np.linspace(1, 0, len(head) + 2)[1:-1]
-    continued = pose.turn(head[:, QUAT], pose.difference(new[QUAT], old[QUAT]))
-    head[:, XYZ] += weight[:, None] * (old[XYZ] - new[XYZ])
-    head[:, QUAT] = pose.slerp(head[:, QUAT], continued, weight)

@@ -2,15 +2,13 @@
 
 from typing import Literal
 
-from msgspec import field
-
 from twoam.messages import Array, Chunk, Command, Message
 from twoam.operator import Button
 from twoam.steering import Decision
 
 Peer = Literal["policy", "agent"]
 Routine = Literal["reset", "home"]
-Mode = Literal["moving", "holding", "held", "done", "fault"]
+Mode = Literal["moving", "waiting", "held", "done", "fault"]
 
 
 class Failure(Message, frozen=True):
@@ -24,8 +22,9 @@ class Inputs(Message, frozen=True, kw_only=True):
 
     now_s: float
     state: Array
+    """As the `Body` describes it."""
     state_s: float
-    frames_s: tuple[float | None, float | None]
+    frames_s: tuple[float | None, ...]
     """When each camera last captured."""
     robot_fault: str | None = None
     robot_busy: bool = False
@@ -61,7 +60,7 @@ class Outputs(Message, frozen=True, kw_only=True):
     target: Array | None = None
     """The guarded action. Without one the arm is stopped."""
     wanted: Array | None = None
-    """The scheduled action, before the guard."""
+    """The scheduled action as the robot would take it, before the guard."""
     limited: tuple[str, ...] = ()
     """The limits that changed it."""
     starved: bool = False
@@ -69,7 +68,7 @@ class Outputs(Message, frozen=True, kw_only=True):
     command: Command | None = None
     ask_policy: ChunkRequest | None = None
     ask_agent: bool = False
-    routines: tuple[Routine, ...] = field(default=(), name="chores")
+    routines: tuple[Routine, ...] = ()
     events: tuple[Event, ...] = ()
 
 

@@ -60,7 +60,7 @@ class Steering(Message, frozen=True):
         if not rules.pacing.lockstep:
             return age_s >= rules.pacing.agent_period_s
         # A round that gives the policy nothing to do still lasts as long as a chunk.
-        ticks = 1 if chunk_is_due else rules.pacing.lockstep_actions or rules.contract.horizon
+        ticks = 1 if chunk_is_due else rules.executed
         return age_s >= ticks * rules.period_s
 
 

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from twoam.messages import Array, Command
 from twoam.operator import Button
-from twoam.pose import GRIPPER
 from twoam_runtime.control import guard
 from twoam_runtime.control.rules import Rules
 from twoam_runtime.control.schedule import Schedule
@@ -42,8 +41,8 @@ class State(msgspec.Struct, kw_only=True):
     schedule: Schedule = Schedule()
     motion: guard.Motion | None = None
     """None while the arm is stopped."""
-    gripper: float | None = None
-    """The last one sent. It outlives a stop, because a hand that is closed on an object measures as half open."""
+    grips: tuple[float, ...] | None = None
+    """The grippers' last targets. They outlive a stop: a hand that is closed on an object measures as half open."""
     intent: Command | str | None = None
     """What the last chunk was asked for, leaving out the Agent's points, which shift on every round."""
     troubles: dict[Peer, Trouble] = {}
@@ -62,6 +61,7 @@ def step(rules: Rules, state: State, inputs: Inputs) -> tuple[State, Outputs]:
 class _Tick:
     def __init__(self, rules: Rules, state: State, inputs: Inputs) -> None:
         self.rules, self.state, self.inputs = rules, state, inputs
+        self.guard = guard.Guard(rules.body, rules.limits, rules.period_s)
         self.events: list[Event] = []
         self.routines: list[Routine] = []
 
@@ -107,7 +107,7 @@ class _Tick:
         mode, reason = self.describe(obstacle, moving=wanted is not None or (paused and obstacle is None))
         if reason != state.reason and (not paused or inputs.outages):  # A pause for an answer is no news.
             state.reason = reason
-            if mode in ("holding", "done"):
+            if mode in ("waiting", "done"):
                 self.events.append(Event("hold", reason))
         outputs = Outputs(
             episode=self.episode,
@@ -140,7 +140,7 @@ class _Tick:
             state.fault, state.held, state.troubles = None, state.held or self.rules.start_held, {}
             state.steering = state.steering.forgotten()
             if self.rules.reset_opens_gripper:
-                state.gripper = None
+                state.grips = None
         else:
             state.held = button != "resume"
         if button in ("reset", "home"):
@@ -161,7 +161,7 @@ class _Tick:
                 self.forgive("agent")
         if inputs.chunk is not None:
             self.forgive("policy")
-            if fault := guard.chunk_fault(inputs.chunk.actions, rules.contract, rules.limits):
+            if fault := self.guard.chunk_fault(inputs.chunk.actions, rules.contract):
                 self.latch(fault)
                 state.schedule = state.schedule.cleared()
             state.schedule = state.schedule.splice(inputs.chunk.actions, inputs.now_s, rules)
@@ -194,13 +194,12 @@ class _Tick:
         state, inputs, limits = self.state, self.inputs, self.rules.limits
         if state.motion is not None and (gap_s := inputs.now_s - state.time_s) > limits.tick_gap_s:
             self.latch(f"the control loop stalled for {gap_s:.2f} s")
-        self.latch(guard.reading_fault(inputs))
+        self.latch(self.guard.reading_fault(inputs))
         if self.stopped or not guard.is_fresh(inputs.state_s, inputs.now_s, limits.state_age_s):
             return
         if state.motion is None:
-            gripper = min(max(float(inputs.state[GRIPPER]), 0), 1) if state.gripper is None else state.gripper
-            state.motion = guard.at_rest(inputs.state, gripper)
-        self.latch(guard.pose_fault(inputs.state, state.motion.target, limits))
+            state.motion = self.guard.at_rest(inputs.state, state.grips)
+        self.latch(self.guard.position_fault(inputs.state, state.motion.target))
 
     def choose_command(self) -> Command | str:
         rules, state, inputs = self.rules, self.state, self.inputs
@@ -233,7 +232,7 @@ class _Tick:
             return None
         if rules.pacing.lockstep and state.steering.pending is not None and inputs.override is None:
             return None
-        if intent == state.intent and not state.schedule.is_due(rules):
+        if intent == state.intent and not state.schedule.is_due(inputs.now_s, rules):
             return None
         state.intent = intent
         state.schedule, request = state.schedule.ask(command, inputs.now_s, rules)
@@ -248,12 +247,12 @@ class _Tick:
         rules, state = self.rules, self.state
         if self.stopped or state.motion is None:
             return None, ()
-        state.schedule, wanted = state.schedule.play(self.inputs.state, rules)
+        wanted = state.schedule.wanted(rules.body.measured(self.inputs.state), state.motion.goal, rules)
         if wanted is None:
-            state.motion = guard.brake(state.motion, rules.limits, rules.period_s)
+            state.motion = self.guard.brake(state.motion)
             return None, ()
-        state.motion, limited = guard.follow(state.motion, wanted, rules.limits, rules.period_s)
-        state.gripper = float(state.motion.target[GRIPPER])
+        state.motion, limited, reached = self.guard.follow(state.motion, wanted, waits=rules.version > 1)
+        state.schedule, state.grips = state.schedule.played(reached), self.guard.grips(state.motion)
         return wanted, limited
 
     def describe(self, obstacle: str | None, moving: bool) -> tuple[Mode, str]:
@@ -266,4 +265,4 @@ class _Tick:
             return "moving", ""
         trouble = state.troubles.get("policy")
         reason = obstacle or ("waiting for the policy's chunk" if trouble is None else trouble.text)
-        return "done" if state.steering.done and self.inputs.override is None else "holding", reason
+        return "done" if state.steering.done and self.inputs.override is None else "waiting", reason

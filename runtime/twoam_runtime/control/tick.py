@@ -1,6 +1,6 @@
 """One tick, as the recorder, the console and every other watcher of the loop is shown it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from twoam.errors import TwoamError
@@ -11,26 +11,27 @@ from twoam_runtime.control.step import State
 
 
 class Views:
-    """One tick's two images, fetched on first use, because a simulator renders them."""
+    """One tick's upright images, fetched on first use, because a simulator renders them."""
 
-    def __init__(self, cameras: Sequence[Camera]) -> None:
+    def __init__(self, cameras: Mapping[str, Camera]) -> None:
         self._cameras = cameras
-        self._images: dict[int, Array] = {}
+        self._images: dict[str, Array] = {}
 
     @property
     def fetched(self) -> bool:
         return len(self._images) == len(self._cameras)
 
-    def image(self, index: int) -> Array:
-        if index not in self._images:
-            frame = self._cameras[index].latest()
+    def image(self, name: str) -> Array:
+        if name not in self._images:
+            frame = self._cameras[name].latest()
             if frame is None:
-                raise TwoamError("a camera has no frame, although it opened. A camera must keep its newest frame")
-            self._images[index] = frame.image
-        return self._images[index]
+                raise TwoamError(f"the {name} camera has no frame, although it opened. It must keep its newest one")
+            self._images[name] = frame.image
+        return self._images[name]
 
-    def both(self) -> tuple[Array, Array]:
-        return self.image(0), self.image(1)
+    def all(self) -> dict[str, Array]:
+        """In the contract's order, so the agent view comes first."""
+        return {name: self.image(name) for name in self._cameras}
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """Checks of a machine and its rig. They move nothing, and contact only what the config names."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import resources
 from pathlib import Path
 
 from twoam.cli import EXTRA_OF_MODULE
 from twoam.errors import TwoamError
+from twoam.messages import STANDARD_VIEWS
 from twoam_runtime.doctor.machine import Machine
 from twoam_runtime.doctor.rig import Rig
 from twoam_runtime.doctor.verdict import Verdict
@@ -34,8 +36,7 @@ def examine(config: Config, snapshots: Path) -> Iterator[tuple[str, Verdict]]:
         "memory": machine.memory,
         "real-time": machine.real_time,
         "robot": rig.robot,
-        "agent view": lambda: rig.camera("agent_view"),
-        "wrist view": lambda: rig.camera("wrist_view"),
+        **{name.replace("_", " "): partial(rig.camera, name) for name in config.cameras or STANDARD_VIEWS},
         "policy": rig.policy,
         "Agent": rig.agent,
     }

@@ -14,18 +14,18 @@ import numpy as np
 from PIL import Image
 
 from twoam import plugins
+from twoam.embodiment import vectors
 from twoam.errors import TwoamError
 from twoam.files import atomic
-from twoam.messages import Array, Command, Observation
-from twoam.pose import XYZ
+from twoam.messages import Array, Observation
 from twoam.wire.address import Address
 from twoam_runtime.cameras import open_configured
-from twoam_runtime.control import guard
+from twoam_runtime.control.guard import Guard
 from twoam_runtime.control.limits import Limits
 from twoam_runtime.doctor.verdict import Verdict
 from twoam_runtime.policy import Policy
-from twoam_runtime.robots import RobotInfo, Sighted
-from twoam_runtime.robots.fit import check_fit
+from twoam_runtime.robots import Robot, RobotInfo, Sighted
+from twoam_runtime.robots.fit import check_limits, fit
 from twoam_runtime.robots.franka import Franka
 from twoam_runtime.run.config import Config
 
@@ -45,8 +45,8 @@ class Rig:
         self._config, self._snapshots = config, snapshots
         self._info: RobotInfo | None = None
         self._sighted = False
-        self._state = np.array([0.4, 0, 0.3, 1, 0, 0, 0, 0], np.float32)
-        self._views = dict.fromkeys(["agent_view", "wrist_view"], _stand_in_view())
+        self._views: dict[str, Array] = {}
+        self._agent_view = _stand_in_view()
 
     @property
     def _limits(self) -> Limits:
@@ -57,29 +57,31 @@ class Rig:
             if self._config.robot_options:
                 return Verdict("FAIL", 'the config does not say which. Add name = "franka" under [robot]')
             return Verdict("skip", "the config names none")
-        open_robot = plugins.find("robot", self._config.robot_name)
-        with closing(open_robot(self._config.robot_options, time.monotonic)) as robot:
+        with closing(self._open_robot()) as robot:
             self._info, self._sighted, reading = robot.info, isinstance(robot, Sighted), robot.read()
             mode = robot.mode if isinstance(robot, Franka) else None
-        self._state = reading.state
         if reading.fault is not None:
             return Verdict("FAIL", reading.fault)
         if mode not in (None, "Idle"):
             return Verdict(
                 "FAIL", f"the arm is in {mode} mode. {_MODE_REMEDIES.get(mode, 'Unlock its joints in Desk')}"
             )
-        if outside := guard.pose_fault(reading.state, reading.state, self._limits):
+        body = robot.info.body
+        if outside := Guard(body, self._limits, 1 / robot.info.rate_hz).position_fault(
+            reading.state, body.measured(reading.state)
+        ):
             return Verdict("warn", outside)
         firmware = "" if mode is None else ", its firmware matches the driver"
-        place = ", ".join(f"{value:.3f}" for value in reading.state[XYZ])
-        return Verdict("ok", f"{robot.info.name} answers{firmware}, and its hand is at ({place}) m")
+        hand = body.pose(reading.state, body.state, body.arms[0])
+        place = "" if hand is None else ", and its hand is at ({:.3f}, {:.3f}, {:.3f}) m".format(*hand)
+        return Verdict("ok", f"{robot.info.name} answers{firmware}{place}")
 
     def camera(self, name: str) -> Verdict:
-        if self._config.cameras is None:
+        if not self._config.cameras:
             if self._sighted or self._config.robot_name is None:
                 return Verdict("skip", "the config needs no cameras")
             return Verdict("FAIL", f"the config has no [cameras.{name}]. docs/cameras.md shows how to add it")
-        table, real = getattr(self._config.cameras, name), self._info is not None and not self._info.simulated
+        table, real = self._config.cameras[name], self._info is not None and not self._info.simulated
         with closing(open_configured(name, table, time.monotonic, real)) as camera:
             times_s, oldest_s, end_s = set(), 0.0, time.monotonic() + WATCH_S
             while time.monotonic() < end_s:
@@ -112,10 +114,16 @@ class Rig:
         else:
             return Verdict("FAIL", "the config names none. Set `bundle` or `address` under [policy]")
         with policy:
-            chunk_s = statistics.median(self._time_chunk(policy, shift) for shift in range(3))
-        contract, text = policy.contract, f"{policy.description}, {1e3 * chunk_s:.0f} ms a chunk"
+            contract = policy.contract
+            names = self._config.cameras or contract.cameras
+            views = contract.select({name: self._views.get(name, _stand_in_view()) for name in names}, "[cameras]")
+            self._agent_view = views[contract.cameras[0]]
+            chunk_s = statistics.median(_time_chunk(policy, views, shift) for shift in range(3))
+        text = f"{policy.description}, {1e3 * chunk_s:.0f} ms a chunk"
         if self._info is not None:
-            check_fit(contract, self._info)
+            with closing(self._open_robot()) as robot:
+                fit(robot, contract)
+                check_limits(self._config.limits_over(robot.info.limits), robot.info)
         elif self._config.robot_name is not None:
             text += "; whether it fits the robot is checked once that answers"
         if chunk_s > (half_s := contract.horizon / contract.rate_hz / 2):
@@ -135,7 +143,7 @@ class Rig:
         options = {"instruction": agent.instruction, "hints": agent.hints} | agent.options | {"memory": None}
         drawing = self._snapshots / "agent_probe.png"
         with tempfile.TemporaryDirectory() as scratch:  # The Agent is a process of its own here too.
-            Image.fromarray(self._views["agent_view"]).save(picture := Path(scratch, "view.png"))
+            Image.fromarray(self._views.get("agent_view", self._agent_view)).save(picture := Path(scratch, "view.png"))
             arguments = [f"--options={msgspec.json.encode(options).decode()}", f"--probe={picture}", f"--out={drawing}"]
             command = [sys.executable, "-m", "twoam_agent.cli", "--plugin=vlm", *arguments]
             probe = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
@@ -143,12 +151,17 @@ class Rig:
             return Verdict("FAIL", probe.stderr.strip().rpartition("\n")[2].removeprefix("error: "))
         return Verdict("ok", f"the VLM answered {probe.stdout.strip()}, drawn in {drawing}")
 
-    def _time_chunk(self, policy: Policy, shift: int) -> float:
-        """The views are shifted, because a policy reuses its work on views that it has seen."""
-        agent_view, wrist_view = (np.roll(view, shift, axis=1) for view in self._views.values())
-        began_s = time.monotonic()
-        policy.predict(Observation(agent_view, wrist_view, self._state), Command("pick up the object"))
-        return time.monotonic() - began_s
+    def _open_robot(self) -> Robot:
+        return plugins.find("robot", str(self._config.robot_name))(self._config.robot_options, time.monotonic)
+
+
+def _time_chunk(policy: Policy, views: dict[str, Array], shift: int) -> float:
+    """The views are shifted, because a policy reuses its work on views that it has seen."""
+    images = {name: np.roll(view, shift, axis=1) for name, view in views.items()}
+    observation = Observation(images=images, state=vectors.at_home(policy.contract.state))
+    began_s = time.monotonic()
+    policy.predict(observation, "pick up the object")
+    return time.monotonic() - began_s
 
 
 def _reach(address: Address) -> Verdict:

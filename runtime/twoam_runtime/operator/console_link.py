@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from twoam.messages import Array, Command
 from twoam.operator import OperatorInput, Status
 from twoam.wire import Client
+from twoam_runtime.control import Rules
 from twoam_runtime.control.metrics import Metrics
 from twoam_runtime.control.tick import Tick
 from twoam_runtime.supervisor import Child
@@ -20,11 +21,11 @@ CONSOLE_SIDE_PX = 720
 
 
 class ConsoleLink:
-    def __init__(self, child: Child, address: str, instruction: str, has_agent: bool, view_period_s: float) -> None:
+    def __init__(self, child: Child, address: str, instruction: str, rules: Rules, view_period_s: float) -> None:
         self._child, self._client = child, Client[OperatorInput](address, OperatorInput)
         self._worker = ThreadWorker("console", child.expected_to_answer)
-        self._instruction, self._has_agent, self._view_period_s = instruction, has_agent, view_period_s
-        self._views: tuple[Array, Array] | None = None
+        self._instruction, self._rules, self._view_period_s = instruction, rules, view_period_s
+        self._views: dict[str, Array] | None = None
         self._override: Command | None = None
         self._episode = self._shown_episode = ""
         self._shown_s = self._viewed_s = -math.inf
@@ -47,7 +48,7 @@ class ConsoleLink:
         if self._child.outage is not None:
             return
         if tick.views.fetched or (now_s - self._viewed_s >= self._view_period_s and None not in inputs.frames_s):
-            self._views, self._viewed_s = tick.views.both(), now_s
+            self._views, self._viewed_s = tick.views.all(), now_s
         if self._views is None or self._worker.busy or now_s - self._shown_s < STATUS_S:
             return
         self._shown_s, self._shown_episode, decision = now_s, outputs.episode, tick.after.steering.decision
@@ -58,7 +59,7 @@ class ConsoleLink:
             outputs.episode,
             outputs.tick,
             self._instruction,
-            *self._views,
+            self._views,
             mode=outputs.mode,
             reason=outputs.reason,
             command=outputs.command,
@@ -68,8 +69,8 @@ class ConsoleLink:
             rate_hz=rate_hz,
             policy_ms=metrics.policy_ms,
             agent_ms=metrics.agent_ms,
-            state=inputs.state.astype("float32"),
-            has_agent=self._has_agent,
+            state=self._rules.body.hand(inputs.state) if outputs.mode != "fault" else None,
+            has_agent=self._rules.has_agent,
         )
         self._worker.submit(partial(self._send, status))
 
@@ -77,7 +78,7 @@ class ConsoleLink:
         self._worker.close(self._client.close)
 
     def _send(self, status: Status) -> OperatorInput:
-        small = replace(status, agent_view=_thinned(status.agent_view), wrist_view=_thinned(status.wrist_view))
+        small = replace(status, views={name: _thinned(view) for name, view in status.views.items()})
         return self._client.call(small, CONSOLE_TIMEOUT_S)
 
 

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from twoam.embodiment import vectors
+from twoam.errors import InputError
 from twoam.messages import Array, Chunk, Command, Observation
 from twoam.spec import Contract
 from twoam_runtime.policy.backend import Backend
@@ -42,14 +44,18 @@ class Policy:
         return Policy(RemotePolicy(address, **options))
 
     def predict(
-        self, observation: Observation, command: Command, noise: Array | None = None, pinned: Array | None = None
+        self, observation: Observation, command: Command | str, noise: Array | None = None, pinned: Array | None = None
     ) -> Chunk:
-        """`noise` is drawn afresh unless given. `pinned` is up to `contract.max_pinned` actions to start with."""
-        return self._backend.predict(observation, command, noise, pinned)
+        """The observation and the actions are as `contract` describes them. Text is a command with no points.
+
+        `noise` is drawn afresh unless given. `pinned` is up to `contract.max_pinned` actions to start with.
+        """
+        command = command if isinstance(command, Command) else Command(command)
+        return self._backend.predict(self._checked(observation), command, noise, pinned)
 
     def see(self, observation: Observation) -> None:
         """Process the views before the command is known. A `predict` on the same views is then faster, and equal."""
-        self._backend.see(observation)
+        self._backend.see(self._checked(observation))
 
     def dropped(self) -> bool:
         """True once, if the connection to a remote policy broke after its last answer. It never waits."""
@@ -63,3 +69,13 @@ class Policy:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _checked(self, observation: Observation) -> Observation:
+        """With just the contract's cameras, in its order and under its names."""
+        contract, state = self.contract, observation.state
+        if len(state) != contract.state_dim:
+            parts = vectors.in_words(contract.state)
+            raise InputError(f"the state has {len(state)} numbers, and this policy takes {contract.state_dim}: {parts}")
+        if tuple(observation.images) == contract.cameras:
+            return observation
+        return Observation(images=contract.select(observation.images), state=state)

@@ -10,7 +10,7 @@ TIMEOUT_S = 20.0
 
 
 class Backend(Protocol):
-    """A model in this process, or the client of a server. `Policy` documents each member."""
+    """A model in this process, or the client of a server. `Policy` documents each member, and checks observations."""
 
     contract: Contract
     description: str

@@ -19,19 +19,21 @@ _LARGE_FRAME = 256 * 256 * 3
 class Feeder:
     def __init__(self, spec: Spec, prompt: PromptEncoder, embeddings: Array) -> None:
         self._spec, self._prompt, self._embeddings = spec, prompt, embeddings
-        self._resizer = ThreadPoolExecutor(1, "resizer")
+        self._resizer = ThreadPoolExecutor(len(spec.contract.cameras), "resizer")
         self.codec = Codec(spec)
         self.noise_shape = (spec.contract.horizon, self.codec.action_width)
 
     def views(self, host: Mapping[str, Array], observation: Observation) -> bool:
-        """Write both views, and return whether that changed any pixel."""
-        wrist_view, changed = observation.wrist_view, False
-        # Resizing a camera's frame takes milliseconds and releases the GIL, so the two views do it side by side.
-        beside = self._resizer.submit(encode_view, wrist_view, self._spec) if wrist_view.size > _LARGE_FRAME else None
-        views = (
-            encode_view(observation.agent_view, self._spec),
-            beside.result() if beside else encode_view(wrist_view, self._spec),
-        )
+        """Write every view, and return whether that changed any pixel."""
+        images, changed = list(self._spec.contract.select(observation.images).values()), False
+        # Resizing a camera's frame takes milliseconds and releases the GIL, so the views do it side by side.
+        beside = [
+            self._resizer.submit(encode_view, i, self._spec) if i.size > _LARGE_FRAME else None for i in images[1:]
+        ]
+        views = [
+            job.result() if job else encode_view(image, self._spec)
+            for job, image in zip([None, *beside], images, strict=True)
+        ]
         for slot, pixels in zip(host["pixels"], views, strict=True):
             if changed := changed or not np.array_equal(slot, pixels):
                 slot[:] = pixels

@@ -81,7 +81,9 @@ class LocalPolicy(Backend):
         """Compare this engine, on this device, with PyTorch. It is also the warm-up."""
         golden = self.bundle.manifest.golden
         with np.load(self.bundle.path(GOLDEN), allow_pickle=False) as sample:
-            observation = Observation(sample["agent_view"], sample["wrist_view"], sample["state"])
+            observation = Observation(
+                images={name: sample[name] for name in self.contract.cameras}, state=sample["state"]
+            )
             for route in ("a whole chunk", "a command on views already seen"):
                 self.predict(observation, golden.command, sample["noise"])
                 error = np.abs(self._engine.host[HOST_OUTPUT][0] - sample["normalised_actions"]).max()

@@ -8,8 +8,10 @@ from msgspec import Meta
 
 from twoam import images
 from twoam.config import Settings, convert
+from twoam.embodiment import POSE_AND_GRIPPER, vectors
 from twoam.errors import InputError
-from twoam.messages import POINT_RANGE, STATE_DIM, Array, Chunk, Command, Observation, checked_floats
+from twoam.libero import BINARY_DELTAS
+from twoam.messages import POINT_RANGE, Array, Chunk, Command, Observation, checked_floats
 from twoam.spec import Contract, Count, Side
 from twoam.wire import keys as key_files
 from twoam.wire.address import Address
@@ -81,10 +83,12 @@ class OpenpiPolicy(Backend):
             )
         self.bundle_hash = self._offer.bundle_hash if self._offer else ""
         self.description = f"{self._offer.description if self._offer else 'an openpi policy'}, at {self._link.address}"
-        served = self._offer.contract.action_space if self._offer else None
-        if self.contract.action_space == "absolute_pose" and served not in (None, "absolute_pose"):
+        served = self._offer.contract.action if self._offer else POSE_AND_GRIPPER
+        if self.contract.action == POSE_AND_GRIPPER != served:
             self.close()
-            raise InputError(f"[policy.openpi] declares absolute_pose, but the policy at {address} has {served}")
+            raise InputError(
+                f"[policy.openpi] declares absolute_pose, but the policy at {address} has {vectors.in_words(served)}"
+            )
 
     def predict(
         self, observation: Observation, command: Command, noise: Array | None = None, pinned: Array | None = None
@@ -138,8 +142,9 @@ def _contract(declared: Declaration, offer: openpi.Offer | None) -> Contract:
     return Contract(
         image_size=declared.image_size,
         horizon=declared.horizon,
-        action_space=declared.action_space,
-        action_dim=libero.ACTION_DIM if declared.action_space == "libero_delta" else STATE_DIM,
+        action=BINARY_DELTAS if declared.action_space == "libero_delta" else POSE_AND_GRIPPER,
+        simulator_only=declared.action_space == "libero_delta",
+        noise_width=offer.contract.noise_width if offer else None,
         # What twoam-serve knows, no declaration overrules.
         rate_hz=offer.contract.rate_hz if offer else declared.rate_hz,
         frame=offer.contract.frame if offer else "robot_base",

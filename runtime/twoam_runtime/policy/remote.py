@@ -12,7 +12,18 @@ from twoam.forks import after_fork
 from twoam.messages import Array, Chunk, Command, Observation, checked_floats
 from twoam.wire.errors import HungUp, blaming
 from twoam_runtime.policy.backend import TIMEOUT_S, Backend
-from twoam_runtime.protocols.native import Describe, Description, Predict, Predicted, Reply, Request, See, Seen
+from twoam_runtime.protocols.native import (
+    VERSION,
+    Describe,
+    Description,
+    Predict,
+    Predicted,
+    Reply,
+    Request,
+    See,
+    Seen,
+    mismatch,
+)
 
 T = TypeVar("T")
 
@@ -67,9 +78,11 @@ class RemotePolicy(Backend):
 
     def _greet(self) -> Description:
         try:
-            return self._ask(Describe(), Description)
+            return self._ask(Describe(VERSION), Description)
         except HungUp:  # A server that is starting tries its address, and lets go of it again until it is warm.
-            return self._ask(Describe(), Description)
+            return self._ask(Describe(VERSION), Description)
+        except InputError:  # Only a server whose greeting has no version finds this one invalid.
+            raise wire.VersionError(mismatch(client=VERSION, server=1)) from None
 
     def _ask(self, request: Request, expected: type[T]) -> T:
         with self._lock:

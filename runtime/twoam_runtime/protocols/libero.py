@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from twoam import codec, pose
+from twoam import pose
+from twoam.embodiment import POSE_AND_GRIPPER, vectors
 from twoam.errors import InputError
-from twoam.libero import BASE_IN_WORLD, GRIPPER_TRAVEL_M, STIFFNESS, state_from_libero
+from twoam.libero import BINARY_DELTAS, DELTA, LIBERO, STIFFNESS, state_from_libero
 from twoam.messages import HINTS, POINT_RANGE, Array, Command, Observation, check_image, checked_floats
 from twoam.pose import GRIPPER, QUAT, XYZ
 from twoam.spec import Contract
@@ -20,11 +21,11 @@ from twoam_runtime.protocols import packing
 
 RATE_HZ = 20.0
 ACTION_DIM = 7
-_STEP = np.repeat([codec.LIBERO_STEP_M, codec.LIBERO_STEP_RAD], 3)
+_STEP = DELTA.change(np.ones(6))
 
 
 def check_fit(contract: Contract) -> None:
-    if contract.action_space == "raw":
+    if contract.state != POSE_AND_GRIPPER or contract.action not in (POSE_AND_GRIPPER, BINARY_DELTAS):
         raise InputError(
             "this bundle's actions are raw, so they cannot be given as LIBERO's. "
             "Export it with the --conventions that it was trained with"
@@ -45,12 +46,7 @@ def read_state(state: Array) -> Array:
 
 
 def write_state(state: Array) -> Array:
-    # robosuite's hand points down with x > 0 and an angle on either side of π. Policies have seen only that form.
-    quat = pose.normalize(state[QUAT] * math.copysign(1, state[QUAT][0]))
-    half_angle = math.atan2(np.linalg.norm(quat[:3]), quat[3])
-    rotation = 2 * half_angle * quat[:3] / max(math.sin(half_angle), 1e-9)
-    finger = (1 - state[GRIPPER]) * GRIPPER_TRAVEL_M / 2
-    return np.concatenate([state[XYZ] + BASE_IN_WORLD, rotation, [finger, -finger]])
+    return vectors.convert(state, POSE_AND_GRIPPER, LIBERO.state)
 
 
 def read_command(text: Any, hints: dict[Any, Any]) -> Command:
@@ -70,7 +66,7 @@ def write_actions(actions: Array, state: Array, contract: Contract) -> Array:
 
     Only the first pose is known. The later ones are predicted from the controller's response, starting at rest.
     """
-    if contract.action_space == "libero_delta":
+    if contract.action == BINARY_DELTAS:
         motion, closed = actions[:, :6], actions[:, 6] <= 0.5
     else:
         motion, closed = _controller_inputs(actions, state), actions[:, GRIPPER] > 0.5

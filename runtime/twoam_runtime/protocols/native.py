@@ -3,9 +3,12 @@
 from twoam.messages import Array, Chunk, Command, Message, Observation
 from twoam.spec import Contract
 
+VERSION = 2
+"""Of these messages. Version 1 had two fixed views."""
+
 
 class Describe(Message, frozen=True, tag=True):
-    pass
+    version: int = 1
 
 
 class Description(Message, frozen=True, tag=True):
@@ -38,3 +41,7 @@ class Seen(Message, frozen=True, tag=True):
 
 Request = Describe | Predict | See
 Reply = Description | Predicted | Seen
+
+
+def mismatch(client: int, server: int) -> str:
+    return f"the client's messages have version {client}, and the server's {server}. Install the same twoam on both"

@@ -1,7 +1,8 @@
 """What a recording holds.
 
-`STEP_TOPIC` has every input and output of the control step, exactly, and `EXACT_TOPICS` the pixels that the policy
-saw. The other topics repeat some of that in Foxglove's schemas, for viewers. A step's images come just before it.
+`STEP_TOPIC` has every input and output of the control step, exactly, and each camera's exact topic the upright pixels
+of each request. The other topics repeat some of that in Foxglove's schemas, for viewers. A step's images come just
+before it.
 """
 
 from dataclasses import dataclass
@@ -14,12 +15,13 @@ from twoam.config import Settings
 from twoam.messages import Array, Message
 from twoam_runtime.control import Rules, State
 from twoam_runtime.control.signals import Record
+from twoam_runtime.recording import version_1
 
-VERSION = 1
+VERSION = 2
 METADATA_NAME = "twoam"
 STEP_TOPIC = "/step"
-VIEW_TOPICS = ("/agent_view", "/wrist_view")
-EXACT_TOPICS = ("/policy/agent_view", "/policy/wrist_view")
+EXACT_PREFIX = "/policy/"
+_OWN_TOPICS = ("step", "hints", "pose", "target", "chunk", "log", "joints")
 _DTYPES = {name: np.dtype(name) for name in ("|u1", "<f4", "<f8", "<i4", "<i8")}
 
 
@@ -54,9 +56,9 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class Entry:
     step: Step
-    views: tuple[Array, Array] | None = None
-    """On a step that asks the policy, they are exactly what it saw. On others they may have been through JPEG."""
-    views_at: tuple[Place, Place] | None = None
+    views: tuple[Array, ...] | None = None
+    """In the contract's order. On a step that asks the policy they are exact, and on others have been through JPEG."""
+    views_at: tuple[Place, ...] | None = None
     """Where a reader found the views, for `read_views`. It is set even when they were not decoded."""
 
     @property
@@ -64,11 +66,21 @@ class Entry:
         return self.step.record
 
 
+def view_topic(camera: str) -> str:
+    return f"/camera/{camera}" if camera in _OWN_TOPICS else f"/{camera}"
+
+
+def exact_topic(camera: str) -> str:
+    return EXACT_PREFIX + camera
+
+
 def encode_step(step: Step) -> bytes:
     return msgspec.msgpack.encode(step, enc_hook=_encode_array)
 
 
-def decode_step(data: bytes) -> Step:
+def decode_step(data: bytes, version: int = VERSION) -> Step:
+    if version == 1:
+        data = msgspec.msgpack.encode(version_1.step(msgspec.msgpack.decode(data)))
     return msgspec.msgpack.decode(data, type=Step, dec_hook=_decode_array)
 
 

@@ -13,40 +13,36 @@ from foxglove_schemas_protobuf.PosesInFrame_pb2 import PosesInFrame
 from foxglove_schemas_protobuf.RawImage_pb2 import RawImage
 from PIL import Image, ImageColor
 
+from twoam.embodiment import vectors
 from twoam.images import jpeg
-from twoam.messages import POINT_RANGE, STATE_DIM, Array, Command
+from twoam.messages import POINT_RANGE, Array, Command
 from twoam.prompt import command_text
-from twoam.spec import Contract
 from twoam.video import HINT_COLOURS
-from twoam_runtime.recording.format import EXACT_TOPICS, VIEW_TOPICS, Entry
+from twoam_runtime.control import Rules
+from twoam_runtime.control.signals import Record
+from twoam_runtime.recording.format import EXACT_PREFIX, Entry, exact_topic, view_topic
 
 _LEVELS = {"fault": Log.ERROR, "hold": Log.WARNING, "notice": Log.WARNING, "operator": Log.INFO}
 
 
 class Translator:
-    def __init__(self, contract: Contract) -> None:
-        self._contract = contract
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
         self._command: Command | None = None
         self._memory: tuple[str, ...] = ()
 
     def messages(self, entry: Entry, time_ns: int) -> Iterator[tuple[str, Any]]:
         """Each topic with its message."""
-        inputs, outputs, frame = entry.record.inputs, entry.record.outputs, self._contract.frame
+        inputs, outputs = entry.record.inputs, entry.record.outputs
         stamp: Any = {"seconds": time_ns // 10**9, "nanos": time_ns % 10**9}
         if entry.views is not None:
-            for name, topic, exact, image in zip(
-                self._contract.cameras, VIEW_TOPICS, EXACT_TOPICS, entry.views, strict=True
-            ):
-                yield topic, CompressedImage(timestamp=stamp, frame_id=name, format="jpeg", data=jpeg(image))
+            for name, image in zip(self._rules.contract.cameras, entry.views, strict=True):
+                yield view_topic(name), CompressedImage(timestamp=stamp, frame_id=name, format="jpeg", data=jpeg(image))
                 if outputs.ask_policy is not None:
-                    yield exact, _raw(image, name, stamp)
+                    yield exact_topic(name), _raw(image, name, stamp)
             yield "/hints", _hints(outputs.command, entry.views[0], stamp)
-        if not outputs.paused:
-            yield "/pose", PoseInFrame(timestamp=stamp, frame_id=frame, pose=_pose(inputs.state))
-            if outputs.target is not None:
-                yield "/target", PoseInFrame(timestamp=stamp, frame_id=frame, pose=_pose(outputs.target))
-        if inputs.chunk is not None and inputs.chunk.actions.shape[1:] == (STATE_DIM,):
-            yield "/chunk", PosesInFrame(timestamp=stamp, frame_id=frame, poses=map(_pose, inputs.chunk.actions))
+        for arm in self._rules.body.arms:
+            yield from self._poses(entry.record, arm, stamp)
 
         lines: list[tuple[Any, str, str]] = [(_LEVELS[event.kind], event.kind, event.text) for event in outputs.events]
         if outputs.command is not None and outputs.command != self._command:
@@ -58,9 +54,26 @@ class Translator:
         for level, name, text in lines:
             yield "/log", Log(timestamp=stamp, level=level, name=name, message=text)
 
+    def _poses(self, record: Record, arm: str, stamp: Any) -> Iterator[tuple[str, Any]]:
+        """An arm's hand as measured, as targeted and along a new chunk, if the robot can say where that is."""
+        rules, inputs, outputs = self._rules, record.inputs, record.outputs
+        body, contract, suffix = rules.body, rules.contract, f"/{arm}" if arm else ""
+        header = {"timestamp": stamp, "frame_id": contract.frame + suffix}
+        if inputs.state.shape != (vectors.width(body.state),):
+            return  # The step has latched that as a fault.
+        for topic, values, parts in (("/pose", inputs.state, body.state), ("/target", outputs.target, body.target)):
+            if not outputs.paused and values is not None and (hand := body.pose(values, parts, arm)) is not None:
+                yield topic + suffix, PoseInFrame(pose=_pose(hand), **header)
+        if inputs.chunk is not None and outputs.mode != "fault":
+            parts = vectors.standard(contract.action)
+            measured = vectors.convert(inputs.state, body.state, parts)
+            path = vectors.targets(inputs.chunk.actions, contract.action, measured, rules.period_s)
+            if (hands := body.pose(path, parts, arm)) is not None:
+                yield "/chunk" + suffix, PosesInFrame(poses=map(_pose, hands), **header)
+
 
 def read_image(topic: str, data: bytes) -> Array:
-    if topic in EXACT_TOPICS:
+    if topic.startswith(EXACT_PREFIX):
         raw = RawImage.FromString(data)
         return np.frombuffer(raw.data, np.uint8).reshape(raw.height, raw.width, 3)
     return np.asarray(Image.open(io.BytesIO(CompressedImage.FromString(data).data), formats=["JPEG"]).convert("RGB"))
@@ -73,8 +86,8 @@ def _raw(image: Array, name: str, stamp: Any) -> Any:
     return RawImage(timestamp=stamp, frame_id=name, data=image.tobytes(), **layout)
 
 
-def _pose(state: Array) -> Any:
-    x, y, z, *quaternion = state[:7].tolist()
+def _pose(hand: Array) -> Any:
+    x, y, z, *quaternion = hand.tolist()
     return {"position": {"x": x, "y": y, "z": z}, "orientation": dict(zip("xyzw", quaternion, strict=True))}
 
 

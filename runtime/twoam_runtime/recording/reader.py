@@ -17,17 +17,18 @@ from mcap.stream_reader import StreamReader, breakup_chunk
 from twoam.config import convert
 from twoam.errors import InputError
 from twoam.messages import Array, Chunk, Command, Observation
-from twoam_runtime.recording import foxglove
+from twoam_runtime.control import Rules
+from twoam_runtime.recording import foxglove, version_1
 from twoam_runtime.recording.format import (
-    EXACT_TOPICS,
     METADATA_NAME,
     STEP_TOPIC,
     VERSION,
-    VIEW_TOPICS,
     Entry,
     Header,
     Place,
     decode_step,
+    exact_topic,
+    view_topic,
 )
 
 MAX_RECORD_BYTES = 256 << 20
@@ -52,12 +53,18 @@ class Recording:
         metadata = next((r for *_, r in self._records() if not isinstance(r, records.Header)), None)
         if not isinstance(metadata, records.Metadata) or metadata.name != METADATA_NAME:
             raise InputError(f"{path} is not a recording made by twoam-run")
-        if (version := metadata.metadata.get("version")) != str(VERSION):
-            raise InputError(f"{path} has format version {version}, and this twoam reads {VERSION}. Upgrade twoam")
+        if (version := metadata.metadata.get("version")) not in ("1", str(VERSION)):
+            raise InputError(
+                f"{path} has format version {version}, and this twoam reads up to {VERSION}. Upgrade twoam"
+            )
         try:
-            self.header = convert(msgspec.json.decode(metadata.metadata.get("header", "")), Header, str(path))
-        except (msgspec.DecodeError, RecursionError) as error:
+            fields = msgspec.json.decode(metadata.metadata.get("header", ""))
+            fields = version_1.header(fields) if version == "1" else fields
+        except (msgspec.DecodeError, RecursionError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} has a damaged header: {error}") from None
+        self.header, self._version = convert(fields, Header, str(path)), int(version)
+        cameras = self.header.rules.contract.cameras
+        self._exact_topics, self._view_topics = list(map(exact_topic, cameras)), list(map(view_topic, cameras))
 
     def entries(self, views: Literal["all", "exact", "none"] = "all") -> Iterator[Entry]:
         """Every step in order. `exact` decodes only the views that the policy saw."""
@@ -74,20 +81,20 @@ class Recording:
                     messages = {}
 
     def predictions(self) -> Iterator[Prediction]:
-        return (prediction for _, prediction in with_predictions(self.entries("exact")) if prediction is not None)
+        pairs = with_predictions(self.entries("exact"), self.header.rules)
+        return (prediction for _, prediction in pairs if prediction is not None)
 
     def _entry(self, messages: dict[str, tuple[Place, bytes]], views: str) -> Entry:
-        topics = next((pair for pair in (EXACT_TOPICS, VIEW_TOPICS) if messages.keys() >= set(pair)), None)
+        topics = next((kind for kind in (self._exact_topics, self._view_topics) if messages.keys() >= set(kind)), None)
         try:
-            step = decode_step(messages[STEP_TOPIC][1])
+            step = decode_step(messages[STEP_TOPIC][1], self._version)
             if topics is None:
                 return Entry(step)
             images = None
-            if views == "all" or (views == "exact" and topics == EXACT_TOPICS):
-                agent_view, wrist_view = (foxglove.read_image(topic, messages[topic][1]) for topic in topics)
-                images = agent_view, wrist_view
-            return Entry(step, images, (messages[topics[0]][0], messages[topics[1]][0]))
-        except (*_UNREADABLE, msgspec.DecodeError, DecodeError, OSError) as error:
+            if views == "all" or (views == "exact" and topics is self._exact_topics):
+                images = tuple(foxglove.read_image(topic, messages[topic][1]) for topic in topics)
+            return Entry(step, images, tuple(messages[topic][0] for topic in topics))
+        except (*_UNREADABLE, TypeError, msgspec.DecodeError, DecodeError, OSError) as error:
             raise InputError(f"{self.path} holds a step that cannot be read: {error}") from None
 
     def _records(self) -> Iterator[tuple[int, int, records.McapRecord]]:
@@ -103,21 +110,23 @@ class Recording:
                 self.cut = True
 
 
-def with_predictions(entries: Iterator[Entry]) -> Iterator[tuple[Entry, Prediction | None]]:
+def with_predictions(entries: Iterator[Entry], rules: Rules) -> Iterator[tuple[Entry, Prediction | None]]:
     """Pair each entry that brings a chunk with the request that caused it, unless that was dropped."""
     asked: Entry | None = None
+    contract = rules.contract
     for entry in entries:
         chunk, prediction = entry.record.inputs.chunk, None
         asked = None if entry.step.lost else asked
         if chunk is not None and asked is not None and asked.views and (request := asked.record.outputs.ask_policy):
-            observation = Observation(*asked.views, asked.record.inputs.state)
-            prediction = Prediction(observation, request.command, request.pinned, chunk)
+            images = dict(zip(contract.cameras, asked.views, strict=True))
+            observation = contract.observe(images, asked.record.inputs.state, rules.body.state)
+            prediction = Prediction(observation, contract.orient(request.command), request.pinned, chunk)
         yield entry, prediction
         if entry.record.outputs.ask_policy is not None:
             asked = entry
 
 
-def read_views(path: str | Path, views_at: tuple[Place, Place]) -> tuple[Array, Array]:
+def read_views(path: str | Path, views_at: tuple[Place, ...]) -> tuple[Array, ...]:
     """One entry's views, without reading the file up to them."""
     images = []
     with Path(path).open("rb") as file:
@@ -127,7 +136,7 @@ def read_views(path: str | Path, views_at: tuple[Place, Place]) -> tuple[Array, 
             if not isinstance(message, records.Message):
                 raise InputError(f"{path} has changed since it was opened")
             images.append(foxglove.read_image(topic, message.data))
-    return images[0], images[1]
+    return tuple(images)
 
 
 def _unpacked(file: io.BufferedReader) -> Iterator[tuple[int, int, records.McapRecord]]:

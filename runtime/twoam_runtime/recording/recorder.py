@@ -53,7 +53,7 @@ class Recorder:
             self._next_view_s = inputs.now_s + 0.9 * self._view_period_s  # Ticks jitter.
         if is_due or tick.record.outputs.ask_policy is not None:
             if self._views_in - self._views_out < MAX_WAITING_VIEWS:
-                views = tick.views.both()
+                views = tuple(tick.views.all().values())
                 self._views_in += 1
             else:
                 self.dropped_views += 1

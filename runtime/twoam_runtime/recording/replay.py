@@ -1,22 +1,25 @@
 """A recording through the control step again, and optionally through another policy."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 from msgspec.structs import replace
 
-from twoam import codec, pose
+from twoam.embodiment import Parts, vectors
 from twoam.errors import InputError
-from twoam.messages import Array
-from twoam.pose import GRIPPER, QUAT, XYZ
+from twoam.messages import Array, Chunk
 from twoam.spec import Contract
 from twoam_runtime import control
-from twoam_runtime.control import Outputs, Rules
-from twoam_runtime.control.guard import chunk_fault
+from twoam_runtime.control import Inputs, Outputs, Rules
+from twoam_runtime.control.guard import Guard
 from twoam_runtime.policy import Policy
 from twoam_runtime.recording.format import Entry
 from twoam_runtime.recording.reader import with_predictions
+
+_LEVER_MM = 1000.0
+"""A joint's difference counts as the arc that it makes of this length, which is more than an arm reaches."""
 
 
 @dataclass
@@ -31,14 +34,15 @@ class Difference:
     max_abs: float = 0.0
     """Of any one number."""
 
-    def add(self, recorded: Array, replayed: Array) -> None:
+    def add(self, recorded: Array, replayed: Array, parts: Parts) -> None:
         a, b = np.atleast_2d(recorded).astype(float), np.atleast_2d(replayed).astype(float)
-        distances_mm = np.linalg.norm(a[:, XYZ] - b[:, XYZ], axis=-1) * 1000
+        errors = defaultdict(lambda: np.zeros(len(a)), vectors.errors(a, b, parts))
+        distances_mm = np.concatenate([errors["position_mm"], _LEVER_MM * np.radians(errors["joint_deg"])])
         self.actions += len(a)
-        self.total_mm += float(distances_mm.sum())
+        self.total_mm += float(distances_mm.reshape(-1, len(a)).max(axis=0).sum())
         self.max_mm = max(self.max_mm, float(distances_mm.max()))
-        self.max_deg = max(self.max_deg, float(np.degrees(pose.angle(a[:, QUAT], b[:, QUAT])).max()))
-        self.gripper_flips += int(((a[:, GRIPPER] > 0.5) != (b[:, GRIPPER] > 0.5)).sum())
+        self.max_deg = max(self.max_deg, float(errors["rotation_deg"].max()), float(errors["joint_deg"].max()))
+        self.gripper_flips += int(errors["gripper_flips"].sum())
         self.max_abs = max(self.max_abs, float(np.abs(a - b).max()))
 
     def __str__(self) -> str:
@@ -72,23 +76,24 @@ def replay(entries: Iterable[Entry], rules: Rules, policy: Policy | None = None)
     if policy is not None:
         _check_comparable(rules.contract, policy.contract)
     state, result = control.start(rules), Comparison()
-    for entry, asked in with_predictions(iter(entries)):
+    guard = Guard(rules.body, rules.limits, rules.period_s)
+    for entry, asked in with_predictions(iter(entries), rules):
         inputs, recorded = entry.record.inputs, entry.record.outputs
         if policy is not None and inputs.chunk is not None:
-            if asked is None or chunk_fault(inputs.chunk.actions, rules.contract, rules.limits):
+            if asked is None or guard.chunk_fault(inputs.chunk.actions, rules.contract):
                 result.skipped_chunks += 1
             else:
                 chunk = policy.predict(asked.observation, asked.command, asked.chunk.noise, asked.pinned)
                 inputs = replace(inputs, chunk=chunk)
-                if chunk_fault(chunk.actions, rules.contract, rules.limits):
+                if guard.chunk_fault(chunk.actions, rules.contract):
                     result.faulty_chunks += 1
                 else:
-                    pair = (_absolute(c.actions, asked.observation.state, rules.contract) for c in (asked.chunk, chunk))
-                    result.chunks.add(*pair)
+                    before, after = (_targets(each, inputs, rules) for each in (asked.chunk, chunk))
+                    result.chunks.add(before, after, vectors.standard(rules.contract.action))
         state, outputs = control.step(rules, entry.step.state or state, inputs)
         result.other_decisions += _decisions(outputs) != _decisions(recorded)
         if outputs.target is not None and recorded.target is not None and not recorded.paused:
-            result.targets.add(recorded.target, outputs.target)
+            result.targets.add(recorded.target, outputs.target, rules.body.target)
     return result
 
 
@@ -96,13 +101,14 @@ def _decisions(outputs: Outputs) -> tuple[object, ...]:
     return outputs.tick, outputs.mode, outputs.command, outputs.ask_agent, outputs.ask_policy is None
 
 
-def _absolute(actions: Array, state: Array, contract: Contract) -> Array:
-    if contract.action_space == "libero_delta":
-        return codec.absolute_actions(codec.libero_delta_features(actions), state)
-    return actions
+def _targets(chunk: Chunk, inputs: Inputs, rules: Rules) -> Array:
+    parts = rules.contract.action
+    measured = vectors.convert(inputs.state, rules.body.state, vectors.standard(parts))
+    return vectors.targets(chunk.actions, parts, measured, rules.period_s)
 
 
 def _check_comparable(recorded: Contract, other: Contract) -> None:
-    for name in ("action_space", "horizon", "rate_hz", "frame"):
+    for name in ("state", "action", "mirrored", "horizon", "rate_hz", "frame"):
         if (ours := getattr(recorded, name)) != (theirs := getattr(other, name)):
+            ours, theirs = (vectors.in_words(each) if isinstance(each, tuple) else each for each in (ours, theirs))
             raise InputError(f"the recording's {name} is {ours} and this policy's is {theirs}, so they do not compare")

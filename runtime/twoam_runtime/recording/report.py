@@ -17,7 +17,7 @@ def render(recording: Recording, summary: Summary, findings: dict[str, str]) -> 
     span_s = summary.duration_s + summary.timeline.width_s
     stills = []
     for time_s, views_at, command in summary.stills:
-        picture = draw_views(*read_views(recording.path, views_at), command, f"{time_s:.1f} s")
+        picture = draw_views(read_views(recording.path, views_at), command, f"{time_s:.1f} s")
         stills.append(base64.b64encode(jpeg(picture)).decode())
     source = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True).from_string(source)

@@ -5,14 +5,16 @@ import time
 from collections import deque
 from typing import NamedTuple
 
+import numpy as np
+
+from twoam.embodiment import Pose, vectors
 from twoam.messages import Command
-from twoam.pose import XYZ
 from twoam.prompt import command_text
 from twoam_runtime.control import Outputs
 from twoam_runtime.control.metrics import Metrics
 from twoam_runtime.recording.format import Entry, Header, Place
 
-MODES = ("moving", "done", "held", "holding", "fault")
+MODES = ("moving", "done", "held", "waiting", "fault")
 """From the least to the most worth seeing, where several share one column of a timeline."""
 MAX_COLUMNS = 800
 MAX_LINES = 2000
@@ -47,7 +49,7 @@ class Line(NamedTuple):
 
 class Still(NamedTuple):
     time_s: float
-    views_at: tuple[Place, Place]
+    views_at: tuple[Place, ...]
     command: Command | None
 
 
@@ -60,12 +62,14 @@ class Summary:
         self.stills: list[Still] = []
         period_s = header.rules.period_s
         self.timeline = Series(period_s)
-        names = ("policy round trip, ms", "Agent round, ms", "tick lateness, ms", "tracking error, mm")
+        has_pose = any(isinstance(part, Pose) for part in header.rules.body.target)
+        self._measure, self._unit = ("position_mm", "mm") if has_pose else ("joint_deg", "degrees")
+        names = ("policy round trip, ms", "Agent round, ms", "tick lateness, ms", f"tracking error, {self._unit}")
         self.plots = {name: Series(period_s) for name in names}
         self._first_s: float | None = None
         self._last: Outputs | None = None
         self._said: dict[str, str] = {}
-        self._still_gap_s, self._squared_mm, self._tracked = period_s, 0.0, 0
+        self._still_gap_s, self._squared, self._tracked = period_s, 0.0, 0
 
     def add(self, entry: Entry) -> None:
         record = entry.record
@@ -88,11 +92,11 @@ class Summary:
         self.lines.extend(lines)
         self.line_count += len(lines)
 
-        error_mm = None
+        error = None
         if not outputs.paused:
             self.timeline.add(time_s, MODES.index(outputs.mode))
-            error_mm, self._last = None if entry.step.lost else self._tracking_error_mm(entry), outputs
-        values = (record.policy_ms, record.agent_ms, record.late_ms, error_mm)
+            error, self._last = None if entry.step.lost else self._tracking_error(entry), outputs
+        values = (record.policy_ms, record.agent_ms, record.late_ms, error)
         for series, value in zip(self.plots.values(), values, strict=True):
             series.add(time_s, value)
 
@@ -112,16 +116,21 @@ class Summary:
             "Agent": header.agent,
             "policy": header.policy,
             "bundle": header.bundle_hash,
-            "tracking": f"{math.sqrt(self._squared_mm / self._tracked):.2f} mm RMS" if self._tracked else "",
+            "tracking": f"{math.sqrt(self._squared / self._tracked):.2f} {self._unit} RMS" if self._tracked else "",
             "dropped": f"{self.lost} steps, because the disk was too slow" if self.lost else "",
         }
         return {name: text for name, text in facts.items() if text}
 
-    def _tracking_error_mm(self, entry: Entry) -> float | None:
-        """From the last tick's target to the pose that followed it."""
+    def _tracking_error(self, entry: Entry) -> float | None:
+        """From the last tick's target to the state that followed it, of the arm that is furthest off."""
         last = self._last
         if last is None or last.target is None or last.mode != "moving" or self.header.shadow:
             return None
-        error_mm = 1000 * math.dist(last.target[XYZ], entry.record.inputs.state[XYZ])
-        self._squared_mm, self._tracked = self._squared_mm + error_mm**2, self._tracked + 1
-        return error_mm
+        body, state = self.header.rules.body, entry.record.inputs.state
+        if state.shape != (vectors.width(body.state),):
+            return None
+        error = float(
+            vectors.errors(last.target, body.measured(state), body.target).get(self._measure, np.zeros(1)).max()
+        )
+        self._squared, self._tracked = self._squared + error**2, self._tracked + 1
+        return error

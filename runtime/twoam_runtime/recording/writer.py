@@ -32,7 +32,7 @@ class RecordingWriter:
             METADATA_NAME, {"version": str(VERSION), "header": msgspec.json.encode(header).decode()}
         )
         self._channels = {STEP_TOPIC: self._mcap.register_channel(STEP_TOPIC, "msgpack", 0)}
-        self._translator = foxglove.Translator(header.rules.contract)
+        self._translator = foxglove.Translator(header.rules)
         self._first_s: float | None = None
         self._mcap.flush()
 

@@ -4,10 +4,13 @@ A robot plugs in through the `twoam.robots` entry point, as
 `open_robot(options: Mapping[str, Any], now: Callable[[], float]) -> Robot`, where `now` is the loop's clock.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
-from twoam.messages import Array
+from twoam.embodiment import Embodiment
+from twoam.embodiment.body import Body
+from twoam.messages import STANDARD_VIEWS, Array
 from twoam_runtime.cameras import Camera
 from twoam_runtime.control.limits import Limits
 
@@ -15,7 +18,7 @@ from twoam_runtime.control.limits import Limits
 @dataclass(frozen=True)
 class Reading:
     state: Array
-    """Measured xyz, xyzw and gripper, in the base frame."""
+    """As `RobotInfo.body` describes it: by default xyz, xyzw and gripper, in the base frame."""
     time_s: float
     fault: str | None = None
     """Why the arm has stopped by itself. It lasts until `recover`."""
@@ -29,6 +32,7 @@ class RobotInfo:
     """This arm's defaults for the guard, which the config may change."""
     rate_hz: float = 20.0
     frame: str = "robot_base"
+    body: Body = field(default_factory=Body)
 
 
 class Robot(Protocol):
@@ -43,7 +47,7 @@ class Robot(Protocol):
     def read(self) -> Reading: ...
 
     def send(self, target: Array) -> None:
-        """Track one guarded absolute action (xyz, xyzw, gripper). It comes on every tick, also while holding."""
+        """Track one guarded absolute target, as in `info.body`. It comes on every tick, also while holding."""
 
     def stop(self) -> None:
         """End motion now, keeping the gripper as it is. No `send` follows until the operator resumes."""
@@ -58,12 +62,25 @@ class Robot(Protocol):
 
 
 @runtime_checkable
+class Adaptable(Robot, Protocol):
+    """A robot that can be driven in several ways, such as by poses or by joints, or at several rates."""
+
+    def adapt(self, embodiment: Embodiment) -> None:
+        """Before any `send`, make `info` and `read` suit this policy as far as they can. It may block, and not move."""
+
+
+@runtime_checkable
 class Sighted(Robot, Protocol):
     """A robot that brings its own cameras, and closes them. Any other takes them from the config."""
 
     @property
-    def cameras(self) -> tuple[Camera, Camera]:
-        """The agent view and the wrist view. They may render when asked, so ask only when a frame is needed."""
+    def cameras(self) -> Mapping[str, Camera] | tuple[Camera, Camera]:
+        """By name, or the agent view and the wrist view. They may render, so ask for a frame only when it is needed."""
+
+
+def cameras_of(robot: Sighted) -> Mapping[str, Camera]:
+    cameras = robot.cameras
+    return cameras if isinstance(cameras, Mapping) else dict(zip(STANDARD_VIEWS, cameras, strict=True))
 
 
 @runtime_checkable

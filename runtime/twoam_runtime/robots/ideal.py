@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from twoam.config import Settings, convert
+from twoam.embodiment import Embodiment, vectors
+from twoam.embodiment.body import Body
 from twoam.messages import Array
 from twoam.spec import Side
 from twoam_runtime.cameras import Frame
 from twoam_runtime.control.limits import Limits
 from twoam_runtime.robots import Reading, RobotInfo
 
-HOME = (0.5, 0.0, 0.35, 1.0, 0.0, 0.0, 0.0, 0.0)
 _PHASES = 64
 
 
@@ -39,21 +40,29 @@ class NoiseCamera:
 
 
 class IdealArm:
-    info = RobotInfo("the ideal arm", simulated=True, limits=Limits())
+    """It takes on whatever arms, cameras and rate its policy has."""
 
     def __init__(self, options: Options, now: Callable[[], float]) -> None:
-        self._now = now
-        self.cameras = NoiseCamera(options.image_size, 0, now), NoiseCamera(options.image_size, 1, now)
+        self._options, self._now = options, now
+        self.adapt(Embodiment())
+
+    def adapt(self, embodiment: Embodiment) -> None:
+        target = vectors.standard(embodiment.action)
+        others = (part.standard if part.mode == "absolute" else part for part in embodiment.state)
+        body = Body(state=tuple(dict.fromkeys([*target, *others])), target=target)
+        self.info = RobotInfo("the ideal arm", simulated=True, limits=Limits(), rate_hz=embodiment.rate_hz, body=body)
+        size = self._options.image_size
+        self.cameras = {name: NoiseCamera(size, seed, self._now) for seed, name in enumerate(embodiment.cameras)}
         self.home()
 
     def read(self) -> Reading:
         return Reading(self._state, self._now())
 
     def send(self, target: Array) -> None:
-        self._state: Array = target
+        self._state: Array = np.concatenate([target, self._state[len(target) :]])
 
     def home(self) -> None:
-        self._state = np.array(HOME)
+        self._state = vectors.at_home(self.info.body.state)
 
     def stop(self) -> None: ...
 

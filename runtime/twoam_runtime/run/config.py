@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from twoam.config import Settings, apply_change, convert, read_toml
 from twoam.errors import InputError
@@ -17,18 +17,6 @@ from twoam_runtime.control.rules import Pacing
 FILE_NAME = "twoam.toml"
 Table = dict[str, Any]
 Seconds = Annotated[float, Meta(gt=0, le=3600)]
-
-
-class Cameras(Settings, frozen=True):
-    """Each table has a `kind`, and the options of that kind of camera."""
-
-    agent_view: Table
-    wrist_view: Table
-
-    def __post_init__(self) -> None:
-        for name, table in asdict(self).items():
-            if not isinstance(table.get("kind"), str):
-                raise InputError(f'[cameras.{name}] needs a kind, such as kind = "usb"')
 
 
 class PolicyConfig(Settings, frozen=True, kw_only=True):
@@ -75,7 +63,8 @@ class RecordingConfig(Settings, frozen=True, kw_only=True):
 class Config(Settings, frozen=True, kw_only=True):
     robot: Table = {}
     """An optional `name`, and that robot's options."""
-    cameras: Cameras | None = None
+    cameras: dict[str, Table] | None = None
+    """By the names that the policy has for them. Each table has a `kind`, and that kind's options."""
     limits: Table = {}
     """Changes to the robot's own defaults."""
     policy: PolicyConfig = PolicyConfig()
@@ -87,8 +76,14 @@ class Config(Settings, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not isinstance(self.robot.get("name", ""), str):
             raise InputError('[robot] name must be text, such as "franka"')
+        for name, table in (self.cameras or {}).items():
+            if not isinstance(table.get("kind"), str):
+                raise InputError(f'[cameras.{name}] needs a kind, such as kind = "usb"')
         # The robot's defaults are unknown until it is open, and a typing mistake should not wait for that.
-        self.limits_over(Limits(workspace_min_m=(-1e9, -1e9, -1e9), workspace_max_m=(1e9, 1e9, 1e9)))
+        joints = self.limits.get("joint_min_rad", self.limits.get("joint_max_rad"))
+        far = (1e9,) * (len(joints) if isinstance(joints, list | tuple) else 0)
+        boundless = Limits(workspace_min_m=(-1e9, -1e9, -1e9), workspace_max_m=(1e9, 1e9, 1e9))
+        self.limits_over(replace(boundless, joint_min_rad=tuple(-end for end in far), joint_max_rad=far))
         self.pacing_with(lockstep=False)
 
     @property

@@ -14,8 +14,8 @@ from twoam_runtime.control.rules import Pacing
 from twoam_runtime.control.step import LOCKSTEP_ATTEMPTS
 from twoam_runtime.control.tick import Tick, Watcher
 from twoam_runtime.policy import Policy
-from twoam_runtime.robots import World
-from twoam_runtime.robots.fit import check_fit
+from twoam_runtime.robots import World, cameras_of
+from twoam_runtime.robots.fit import fit
 from twoam_runtime.run.loop import Loop, Peers
 from twoam_runtime.workers import InlineWorker, ThreadWorker
 
@@ -25,10 +25,11 @@ LOCKSTEP = Pacing(lockstep=True)
 def episode_rules(
     world: World, policy: Policy, pacing: Pacing = LOCKSTEP, hints: bool = True, limits: Limits | None = None
 ) -> Rules:
-    check_fit(policy.contract, world.info)
+    fit(world, policy.contract)
     return Rules(
         contract=policy.contract,
-        limits=limits or world.info.limits,
+        limits=limits or world.info.limits.for_policy(policy.contract),
+        body=world.info.body,
         pacing=pacing,
         run_id=uuid.uuid4().hex[:12],
         start_held=False,
@@ -71,7 +72,7 @@ def run_episode(
         agent_worker = thread if pacing.lockstep and see_early else InlineWorker(clock, agent_delay_s)
         peers = Peers(policy, InlineWorker(clock, policy_delay_s), agent, agent_worker, see_early=see_early)
         rules = episode_rules(world, policy, pacing, hints, limits)
-        Loop(rules, world, world.cameras, peers, clock, world.instruction, watchers=watchers).run(is_over)
+        Loop(rules, world, cameras_of(world), peers, clock, world.instruction, watchers=watchers).run(is_over)
     while not world.finished:
         world.advance()
     return metrics

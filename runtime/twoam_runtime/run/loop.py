@@ -1,7 +1,7 @@
 """The loop: read the robot, take what has arrived, run the control step, and do what it says."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -38,7 +38,7 @@ class Loop:
         self,
         rules: Rules,
         robot: Robot,
-        cameras: Sequence[Camera],
+        cameras: Mapping[str, Camera],
         peers: Peers,
         clock: Clock,
         instruction: str = "",
@@ -48,7 +48,7 @@ class Loop:
         routine_worker: Worker | None = None,
     ) -> None:
         """In `shadow` the robot is only read. Without a `routine_worker`, resets and homing block the loop."""
-        self._shadow = shadow
+        self._shadow, cameras = shadow, rules.contract.select(cameras, "the robot")
         self.rules, self.state = rules, control.start(rules)
         self._robot, self._cameras, self._peers, self._clock = robot, cameras, peers, clock
         self._world = robot if isinstance(robot, World) else None
@@ -113,10 +113,10 @@ class Loop:
         if "hold" in operator.buttons:
             self._routines.interrupt()
         routine_failure, reading = self._routines.poll(), self._robot.read()
-        frames_s = self._cameras[0].captured_s, self._cameras[1].captured_s
+        frames_s = tuple(camera.captured_s for camera in self._cameras.values())
         now_s, state_s = self._clock.now(), reading.time_s
         if self._world is not None:  # No time passes in a world between its steps, so nothing in it is ever old.
-            state_s, frames_s = now_s, (now_s, now_s)
+            state_s, frames_s = now_s, (now_s,) * len(frames_s)
         outcomes: dict[Peer, Outcome] = {"policy": policy, "agent": agent}
         return Inputs(
             now_s=now_s,
@@ -146,17 +146,20 @@ class Loop:
             self._robot.stop()
 
     def _ask(self, inputs: Inputs, outputs: Outputs) -> None:
-        peers, request = self._peers, outputs.ask_policy
+        peers, request, contract = self._peers, outputs.ask_policy, self.rules.contract
         if request is not None:
-            observation = Observation(*self._views.both(), inputs.state)
+            command = contract.orient(request.command)
             peers.policy_worker.submit(
-                partial(peers.policy.predict, observation, request.command, None, request.pinned)
+                partial(peers.policy.predict, self._observe(inputs), command, None, request.pinned)
             )
         if outputs.ask_agent and peers.agent is not None:
-            state = inputs.state.astype("float32")
-            view = AgentView(outputs.episode, outputs.tick, self._instruction, self._views.image(0), state)
+            image, hand = self._views.image(contract.cameras[0]), self.rules.body.hand(inputs.state)
+            view = AgentView(outputs.episode, outputs.tick, self._instruction, image, hand)
             early = peers.see_early and self.rules.pacing.lockstep and self.state.schedule.pending is None
-            seen = Observation(*self._views.both(), state) if early else None  # Rendered before the Agent reads truth.
+            seen = self._observe(inputs) if early else None  # Rendered before the Agent reads truth.
             peers.agent_worker.submit(partial(peers.agent.decide, view))
             if seen is not None:
                 peers.policy_worker.submit(partial(peers.policy.see, seen))
+
+    def _observe(self, inputs: Inputs) -> Observation:
+        return self.rules.contract.observe(self._views.all(), inputs.state, self.rules.body.state)

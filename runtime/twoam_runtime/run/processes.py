@@ -107,7 +107,7 @@ class Processes:
         child, access = self._console
         child.wait_until_ready()
         self._log(f"console: {access.url}")
-        link = ConsoleLink(child, self._address("console"), instruction, rules.has_agent, view_period_s)
+        link = ConsoleLink(child, self._address("console"), instruction, rules, view_period_s)
         return self._stack.enter_context(closing(link))
 
     def _worker(self, peer: Peer, link: Policy | Client[Decision] | None) -> ThreadWorker:

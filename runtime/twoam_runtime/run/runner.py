@@ -9,26 +9,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from twoam import plugins
+from twoam.embodiment import Joints
 from twoam.errors import InputError
 from twoam.messages import check_text
+from twoam.spec import Contract
 from twoam_runtime.cameras import Camera, open_configured
 from twoam_runtime.clock import Clock, SimulatedClock, WallClock
 from twoam_runtime.control import Rules
 from twoam_runtime.control.metrics import Metrics
+from twoam_runtime.control.rules import Pacing
 from twoam_runtime.control.tick import Tick, Watcher
 from twoam_runtime.operator.display import Display
 from twoam_runtime.operator.keyboard import KEY_HELP, Keys
 from twoam_runtime.operator.station import OperatorStation
-from twoam_runtime.policy import Policy
 from twoam_runtime.recording import Header
 from twoam_runtime.recording.recorder import Recorder
 from twoam_runtime.recording.video import VideoSink
 from twoam_runtime.recording.writer import RecordingWriter
-from twoam_runtime.robots import Robot, Sighted, World
-from twoam_runtime.robots.fit import check_fit
+from twoam_runtime.robots import Robot, Sighted, World, cameras_of
+from twoam_runtime.robots.fit import check_limits, fit
 from twoam_runtime.run.config import FILE_NAME, Config, without_secrets
 from twoam_runtime.run.loop import Loop
 from twoam_runtime.run.priority import Priority
@@ -87,10 +89,14 @@ class Runner:
             raise InputError("the VLM Agent needs a task: give --instruction, or set it under [agent]")
         if self._agent != "console":
             processes.start_agent(self._agent, options.relay, {} if world is None else world.agent_options)
-        cameras = self._open_cameras(robot, stack)
-        rules, policy = self._connect(robot, processes)
+        configured = self._open_cameras(robot, stack)
+        pacing = self._pacing(robot)
+        policy = processes.connect_policy(pacing.lockstep, config.limits_over(robot.info.limits).chunk_age_s)
         peers = processes.peers(policy)
-        check_fit(policy.contract, robot.info)
+        fit(robot, policy.contract)
+        rules = self._rules(robot, policy.contract, pacing)
+        own = cameras_of(robot) if isinstance(robot, Sighted) else {}
+        cameras = policy.contract.select(configured or own, "[cameras]" if configured else robot.info.name)
         log(f"{robot.info.name}, {'in lockstep' if rules.pacing.lockstep else 'in real time'}; {policy.description}")
         for notice in self._notices(rules):
             log(f"notice: {notice}")
@@ -147,32 +153,40 @@ class Runner:
                 raise
             raise InputError(f"{str(error).rstrip('.')}. Run twoam-doctor to write a {FILE_NAME}") from None
 
-    def _open_cameras(self, robot: Robot, stack: ExitStack) -> Sequence[Camera]:
+    def _open_cameras(self, robot: Robot, stack: ExitStack) -> dict[str, Camera]:
+        """Those of the config, which a robot that has its own does without."""
         tables = self._config.cameras
-        if tables is None and isinstance(robot, Sighted):
-            return robot.cameras
-        if tables is None:
+        if not tables and isinstance(robot, Sighted):
+            return {}
+        if not tables:
             raise InputError(f"{robot.info.name} needs [cameras] in {FILE_NAME}. Run twoam-doctor to write one")
         if isinstance(robot, World):
             raise InputError(f"{robot.info.name} renders its own views. Remove [cameras] from the config")
         moves_hardware = not (robot.info.simulated or self._options.shadow)
-        opened = (open_configured(name, table, WallClock.now, moves_hardware) for name, table in asdict(tables).items())
-        return [stack.enter_context(closing(camera)) for camera in opened]
+        return {
+            name: stack.enter_context(closing(open_configured(name, table, WallClock.now, moves_hardware)))
+            for name, table in tables.items()
+        }
 
-    def _connect(self, robot: Robot, processes: Processes) -> tuple[Rules, Policy]:
+    def _pacing(self, robot: Robot) -> Pacing:
         config, options, is_world = self._config, self._options, isinstance(robot, World)
         pacing = config.pacing_with(lockstep=is_world and self._agent != "console")
         if pacing.lockstep and not is_world:
             raise InputError(f"lockstep pauses the world, which {robot.info.name} cannot do. Run it in real time")
         if options.armed and not robot.info.simulated:
             raise InputError("--armed is for simulated robots. On hardware, arm the run with g or in the console")
-        limits = config.limits_over(robot.info.limits)
+        return pacing
+
+    def _rules(self, robot: Robot, contract: Contract, pacing: Pacing) -> Rules:
+        config, options, is_world = self._config, self._options, isinstance(robot, World)
+        limits = config.limits_over(robot.info.limits.for_policy(contract))
+        check_limits(limits, robot.info)
         if options.shadow:  # An arm that is sent nothing follows nothing.
-            limits = replace(limits, tracking_error_m=1e3, tracking_error_rad=1e3)
-        policy = processes.connect_policy(pacing.lockstep, limits.chunk_age_s)
-        rules = Rules(
-            contract=policy.contract,
+            limits = replace(limits, tracking_error_m=1e3, tracking_error_rad=1e3, tracking_error_joint_rad=1e3)
+        return Rules(
+            contract=contract,
             limits=limits,
+            body=robot.info.body,
             pacing=pacing,
             run_id=uuid.uuid4().hex[:12],
             start_held=not (is_world or options.armed or options.shadow),
@@ -180,11 +194,12 @@ class Runner:
             has_agent=self._agent != "console",
             hints=config.agent.hints,
         )
-        return rules, policy
 
     def _notices(self, rules: Rules) -> Iterator[str]:
         if rules.contract.weights == "random":
             yield "these weights are untrained, so the arm will move at random"
+        if any(isinstance(part, Joints) and part.arm not in rules.body.kinematics for part in rules.body.target):
+            yield "this robot gives no kinematics, so the guard limits its joints, and not where its hand goes"
         if self._agent == "scripted":
             yield "the scripted Agent reads the simulator's truth"
         if self._options.shadow:

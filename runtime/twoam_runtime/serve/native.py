@@ -9,7 +9,17 @@ import msgspec
 from twoam import wire
 from twoam.errors import TwoamError
 from twoam_runtime.policy import Policy
-from twoam_runtime.protocols.native import Describe, Description, Predicted, Reply, Request, See, Seen
+from twoam_runtime.protocols.native import (
+    VERSION,
+    Describe,
+    Description,
+    Predicted,
+    Reply,
+    Request,
+    See,
+    Seen,
+    mismatch,
+)
 
 
 class NativeServer:
@@ -22,6 +32,8 @@ class NativeServer:
 
         def answer(request: Request) -> Reply:
             if isinstance(request, Describe):
+                if request.version != VERSION:
+                    raise TwoamError(mismatch(client=request.version, server=VERSION))
                 return Description(policy.contract, policy.description, policy.bundle_hash, policy_id)
             if isinstance(request, See):
                 policy.see(request.observation)

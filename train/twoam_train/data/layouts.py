@@ -3,9 +3,8 @@
 import numpy as np
 
 from twoam import pose
-from twoam.codec import absolute_actions, libero_delta_features
 from twoam.errors import InputError
-from twoam.libero import state_from_libero
+from twoam.libero import goal_of, state_from_libero
 from twoam.messages import Array
 from twoam.pose import GRIPPER, QUAT
 from twoam_train.data.episode import check_rows, next_poses
@@ -48,8 +47,7 @@ def convert(state: Array, actions: Array, settings: LeRobotSet) -> tuple[Array, 
 
 def libero_goals(state: Array, deltas: Array, closed: Array) -> Array:
     """What LIBERO's controller aimed for, given its six inputs at each step."""
-    features = libero_delta_features(np.column_stack([deltas, ~closed]))
-    goals = absolute_actions(features[:, None], state)[:, 0]
+    goals = goal_of(deltas, closed, state)
     # Asked for no rotation at all, robosuite keeps its last goal, and does not adopt the measured orientation.
     last_turn = np.maximum.accumulate(np.where(deltas[:, 3:].any(axis=-1), np.arange(len(deltas)), 0))
     goals[:, QUAT] = goals[last_turn, QUAT]

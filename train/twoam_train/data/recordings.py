@@ -29,7 +29,8 @@ class _RecordedViews:
     places: dict[int, Any]
 
     def __call__(self, step: int) -> tuple[Array, Array]:
-        return read_views(self.path, self.places[step])
+        agent_view, wrist_view = read_views(self.path, self.places[step])
+        return agent_view, wrist_view
 
 
 def read_episodes(path: Path, settings: RecordingSet) -> Iterator[Episode]:

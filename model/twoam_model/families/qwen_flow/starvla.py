@@ -9,7 +9,9 @@ import torch
 import yaml
 from torch import Tensor
 
+from twoam.embodiment import Numbers
 from twoam.errors import InputError
+from twoam.libero import BINARY_DELTAS
 from twoam.spec import Contract, PromptSpec, Spec, Stats
 from twoam_model.checkpoint import Checkpoint
 from twoam_model.families.qwen_flow.config import ExpertConfig, ModelConfig
@@ -62,8 +64,9 @@ def import_starvla(
     contract = Contract(
         image_size=size,
         horizon=expert.horizon,
-        action_space="libero_delta" if libero else "raw",
-        action_dim=expert.action_dim,
+        action=BINARY_DELTAS if libero else (Numbers(count=expert.action_dim),),
+        simulator_only=libero,
+        noise_width=expert.action_dim,
         takes_hints=False,
     )
     identity = Stats((0.0,) * expert.action_dim, (1.0,) * expert.action_dim)
@@ -72,6 +75,8 @@ def import_starvla(
         prompt=PromptSpec(template=data.get("CoT_prompt") or "{instruction}", view_grid=qwen.vision.grid(size)),
         action_stats=_libero_stats(run / "dataset_statistics.json") if libero else identity,
         state_stats=None,
+        features="direct",
+        clip_actions=libero,
         mirror_images=libero,
         resize_via=via,
     )

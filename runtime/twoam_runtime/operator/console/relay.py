@@ -37,8 +37,8 @@ class Relay:
 
     def exchange(self, status: Status) -> OperatorInput:
         """The runtime's side."""
-        check_image("agent_view", status.agent_view)
-        check_image("wrist_view", status.wrist_view)
+        for name, view in status.views.items():
+            check_image(name, view)
         with self._changed:
             now = self._now()
             # A press that had to wait would move the arm when nobody expects it.
@@ -67,11 +67,11 @@ class Relay:
             status = self._status
             page: dict[str, Any] = {"serial": self._serial, "live": self._live, "steps": self._steps}
         if status is not None and page["serial"] != after:
-            views = {name: getattr(status, name) for name in ("agent_view", "wrist_view")}
-            pictures = {name: jpeg(view, min(MAX_VIEW_SIDE, max(view.shape))) for name, view in views.items()}
-            page["status"] = (
-                asdict(status) | pictures | {"state": None if status.state is None else status.state.tolist()}
-            )
+            pictures = [(name, jpeg(view, min(MAX_VIEW_SIDE, max(view.shape)))) for name, view in status.views.items()]
+            page["status"] = asdict(status) | {
+                "views": pictures,
+                "state": None if status.state is None else status.state.tolist(),
+            }
         return msgspec.json.encode(page)
 
     def press(self, button: Button) -> None:

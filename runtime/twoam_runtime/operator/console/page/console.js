@@ -1,7 +1,7 @@
 // Text from the runtime or a model reaches the page through textContent only. The server's policy forbids the rest.
 
 const HINTS = ["grasp", "place", "move"];
-const MODES = { moving: "Moving", holding: "Waiting", held: "Held", done: "Done", fault: "Fault", gone: "No connection" };
+const MODES = { moving: "Moving", waiting: "Waiting", held: "Held", done: "Done", fault: "Fault", gone: "No connection" };
 const STEPS = { x: "step passed", ">": "step current", " ": "step" };
 const STALE = "The pictures are old and the buttons do nothing. To stop the arm, use its own stop button.";
 const HISTORY = 100;
@@ -111,8 +111,19 @@ function describe(command) {
   return command.subtask ?? HINTS.filter((hint) => command[hint]).map((hint) => `${hint} at ${command[hint].map(Math.round).join(", ")}`).join(" · ");
 }
 
+function showViews() {
+  const [[, agentView], ...others] = status.views;
+  $("agent_view").src = `data:image/jpeg;base64,${agentView}`;
+  if ($("views").children.length !== others.length) $("views").replaceChildren(...others.map(() => $("view").content.cloneNode(true)));
+  others.forEach(([name, picture], index) => {
+    const [image, label] = $("views").children[index].children;
+    image.alt = label.textContent = name.replaceAll("_", " ");
+    image.src = `data:image/jpeg;base64,${picture}`;
+  });
+}
+
 function showStatus() {
-  for (const view of ["agent_view", "wrist_view"]) $(view).src = `data:image/jpeg;base64,${status[view]}`;
+  showViews();
   const operator = status.overruled || !status.has_agent;
   write("source", operator ? "Operator" : "Agent");
   $("source").classList.toggle("operator", operator);
