@@ -20,6 +20,8 @@ class Contract(Embodiment, frozen=True, kw_only=True):
 
     image_size: tuple[Side, Side]
     """Height and width that the model sees. Other sizes are resized whole, so points keep their meaning."""
+    aspect_ratios: dict[str, Annotated[float, Meta(gt=0, le=MAX_IMAGE_SIDE)]] = {}
+    """Width over height of each camera's training images, before that resizing. A camera is absent where unknown."""
     horizon: Count = 16
     executed: Count | None = None
     """How many actions of a chunk are meant to play before the next is computed. None is all of them."""
@@ -35,6 +37,8 @@ class Contract(Embodiment, frozen=True, kw_only=True):
         super().__post_init__()
         if (self.executed or 0) > self.horizon:
             raise InputError(f"{self.executed} actions cannot be executed of a chunk of {self.horizon}")
+        if strangers := self.aspect_ratios.keys() - self.cameras:
+            raise InputError(f"aspect_ratios names `{min(strangers)}`, and the cameras are: {', '.join(self.cameras)}")
 
     @staticmethod
     def of(embodiment: Embodiment, **fields: Any) -> "Contract":
