@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from twoam.messages import Array, Command, Message
+from twoam.steering import Count, Repetitions
 from twoam.wire.address import free_port
 
 TOKEN_VARIABLE = "TWOAM_CONSOLE_TOKEN"
@@ -35,6 +36,8 @@ class Status(Message, frozen=True, tag=True):
     """The hand's xyz, xyzw and gripper, by which the console tells when a clicked pick should turn into its place."""
     has_agent: bool = True
     """False when the operator is the only Agent."""
+    count: Count | None = None
+    """The Agent's, or the operator's correction until the Agent has taken it. None if there is nothing to correct."""
 
 
 class OperatorInput(Message, frozen=True, tag=True):
@@ -42,6 +45,8 @@ class OperatorInput(Message, frozen=True, tag=True):
     """Presses since the last reply, in order."""
     override: Command | None = None
     """Overrules the Agent for as long as replies repeat it."""
+    corrected_count: Repetitions | None = None
+    """The repetitions that are really done. It is sent once, like a press."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,23 @@
 """The Agent's link: the runtime sends a view, and the Agent answers with a decision."""
 
-from typing import Protocol
+from typing import Annotated, Protocol
+
+from msgspec import Meta
 
 from twoam.errors import InputError
 from twoam.messages import Array, Command, Message, check_image, check_text, checked_state
 
 MAX_TTL_S = 60.0
+MAX_REPETITIONS = 1000
+
+Repetitions = Annotated[int, Meta(ge=0, le=MAX_REPETITIONS)]
+
+
+class Count(Message, frozen=True):
+    """How many repetitions of the task are done, and how many it asks for."""
+
+    done: Repetitions
+    total: Repetitions
 
 
 class AgentView(Message, frozen=True, tag=True):
@@ -19,6 +31,8 @@ class AgentView(Message, frozen=True, tag=True):
     """The agent view: the policy's crop, at any resolution."""
     state: Array
     """The first arm's xyz, xyzw and gripper, whatever the policy takes."""
+    corrected_count: Repetitions | None = None
+    """The repetitions done, by the operator's word. It comes with every view until one of them is answered."""
 
     def __post_init__(self) -> None:
         check_text("instruction", self.instruction)
@@ -39,6 +53,8 @@ class Decision(Message, frozen=True, tag=True):
     """A move hint goes stale sooner than the rest of its command, and is then dropped alone."""
     memory: tuple[str, ...] = ()
     """The Agent's ledger as lines of text, for the operator and the recording. It never reaches the policy."""
+    count: Count | None = None
+    """An Agent that gives its count lets the operator correct it."""
 
     def __post_init__(self) -> None:
         if self.done and self.command is not None:

@@ -272,8 +272,8 @@ FAULTS = {
         ),
         Removal(
             f"{RUNTIME}control/steering.py",
-            "if asked.episode == episode",
-            "if True",
+            "asked.episode != episode",
+            "False",
             "control/test_step.py::test_a_command_in_flight_across_a_reset_is_dropped",
         ),
     ],

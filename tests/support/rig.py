@@ -3,6 +3,7 @@
 from contextlib import closing
 
 import numpy as np
+from msgspec.structs import replace
 
 from twoam import Chunk, Command
 from twoam.operator import OperatorInput
@@ -150,7 +151,7 @@ class Rig:
     ):
         self.clock, self.policy, self.agent = SimulatedClock(), policy or Scripted(), agent or Says()
         self.arm, self.cameras = Arm(self.clock.now, gain), (Camera(self.clock.now), Camera(self.clock.now))
-        self.outages, self.override, self.records, self._buttons = {}, None, [], ()
+        self.outages, self.override, self.records, self._input = {}, None, [], OperatorInput()
         self.rules = Rules(**{"contract": self.policy.contract, "limits": Limits(), "start_held": False} | rules)
         policy_worker, agent_worker = InlineWorker(self.clock, policy_s), InlineWorker(self.clock, agent_s)
         peers = Peers(self.policy, policy_worker, self.agent, agent_worker, lambda: dict(self.outages))
@@ -161,12 +162,12 @@ class Rig:
         )
 
     def _operator(self):
-        buttons, self._buttons = self._buttons, ()
-        return OperatorInput(buttons, self.override)
+        once, self._input = self._input, OperatorInput()
+        return replace(once, override=self.override)
 
-    def run(self, ticks=1, press=()):
+    def run(self, ticks=1, press=(), corrected_count=None):
         """The outputs of the next `ticks`."""
-        self._buttons = tuple(press)
+        self._input = OperatorInput(tuple(press), corrected_count=corrected_count)
         return [self.loop.tick().record.outputs for _ in range(ticks)]
 
     def events(self, kind):

@@ -37,6 +37,7 @@ class Inputs(Message, frozen=True, kw_only=True):
     """Peers that are known to be down, for as long as they are."""
     buttons: tuple[Button, ...] = ()
     override: Command | None = None
+    corrected_count: int | None = None
 
 
 class Event(Message, frozen=True):

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from twoam.messages import Command, Message
-from twoam.steering import Decision
+from twoam.steering import Count, Decision
 from twoam_runtime.control.rules import Rules
 
 _ROUNDING_S = 1e-6
@@ -13,6 +13,8 @@ class Round(Message, frozen=True):
     episode: str
     frame: int
     asked_s: float
+    outdated: bool = False
+    """The operator has corrected the count since, so the answer is not used."""
 
 
 class Steering(Message, frozen=True):
@@ -20,20 +22,37 @@ class Steering(Message, frozen=True):
     source_s: float = 0.0
     """When the decision's frame was sent. Lifetimes run from here."""
     pending: Round | None = None
+    count: Count | None = None
+    corrected_count: int | None = None
+    """Until the Agent has answered a round that carried it."""
 
     @property
     def done(self) -> bool:
         return self.decision is not None and self.decision.done
 
     def forgotten(self) -> "Steering":
+        """Without the Agent's command. The count stays."""
+        return replace(self, decision=None, source_s=0.0)
+
+    def for_next_episode(self) -> "Steering":
         return Steering(pending=self.pending)
+
+    def corrected(self, done: int) -> "Steering":
+        """What the Agent decided on a wrong count is void, be it `done`."""
+        if self.count is None:
+            return self
+        count = replace(self.count, done=min(done, self.count.total))
+        pending = self.pending and replace(self.pending, outdated=True)
+        return Steering(pending=pending, count=count, corrected_count=count.done)
 
     def receive(self, decision: Decision, episode: str) -> tuple["Steering", str | None]:
         """Take the answer to the pending round, or say what is wrong with it."""
         asked, settled = self.pending, replace(self, pending=None)
         if asked is None or (decision.episode, decision.frame) != (asked.episode, asked.frame):
             return settled, "dropped a decision about another episode or frame than the Agent was shown"
-        return (Steering(decision, asked.asked_s) if asked.episode == episode else settled), None
+        if asked.episode != episode or asked.outdated:
+            return settled, None
+        return Steering(decision, asked.asked_s, count=decision.count), None
 
     def in_force(self, now_s: float, rules: Rules) -> Command | str:
         """The Agent's command, or the reason that there is none."""

@@ -82,6 +82,9 @@ class _Tick:
         for button in inputs.buttons:
             self.press(button)
         self.receive()
+        if inputs.corrected_count is not None:
+            state.steering = state.steering.corrected(inputs.corrected_count)
+            self.events.append(Event("operator", f"corrected the count to {inputs.corrected_count}"))
         if not self.busy:  # A reset or homing is about to change what the robot reported.
             self.check_robot()
 
@@ -138,7 +141,7 @@ class _Tick:
         if button == "reset":
             state.episode += 1
             state.fault, state.held, state.troubles = None, state.held or self.rules.start_held, {}
-            state.steering = state.steering.forgotten()
+            state.steering = state.steering.for_next_episode()
             if self.rules.reset_opens_gripper:
                 state.grips = None
         else:

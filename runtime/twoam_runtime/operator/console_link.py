@@ -35,7 +35,7 @@ class ConsoleLink:
         if outcome is not None and outcome.failure is None:
             is_current = self._shown_episode == self._episode and "reset" not in outcome.value.buttons
             self._override = outcome.value.override if is_current else None
-            return OperatorInput(outcome.value.buttons, self._override)
+            return outcome.value if is_current else OperatorInput(outcome.value.buttons)
         if self._override is not None and (outcome is not None or self._child.outage is not None):
             self._override = None
             return OperatorInput(("hold",))  # The operator had taken over, and did not hand back to the Agent.
@@ -71,6 +71,7 @@ class ConsoleLink:
             agent_ms=metrics.agent_ms,
             state=self._rules.body.hand(inputs.state) if outputs.mode != "fault" else None,
             has_agent=self._rules.has_agent,
+            count=tick.after.steering.count,
         )
         self._worker.submit(partial(self._send, status))
 

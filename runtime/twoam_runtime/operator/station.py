@@ -36,7 +36,7 @@ class OperatorStation:
     def listen(self) -> OperatorInput:
         heard = OperatorInput() if self._console is None else self._console.listen()
         buttons: tuple[Button, ...] = heard.buttons + (() if self._keys is None else self._keys.pressed())
-        return OperatorInput(buttons, heard.override)
+        return OperatorInput(buttons, heard.override, heard.corrected_count)
 
     def watch(self, tick: Tick) -> None:
         outputs, now_s = tick.record.outputs, time.monotonic()

@@ -131,6 +131,7 @@ class Loop:
             outages=self._peers.outages(),
             buttons=operator.buttons,
             override=operator.override,
+            corrected_count=operator.corrected_count,
         )
 
     def _drive(self, outputs: Outputs) -> None:
@@ -154,7 +155,9 @@ class Loop:
             )
         if outputs.ask_agent and peers.agent is not None:
             image, hand = self._views.image(contract.cameras[0]), self.rules.body.hand(inputs.state)
-            view = AgentView(outputs.episode, outputs.tick, self._instruction, image, hand)
+            view = AgentView(
+                outputs.episode, outputs.tick, self._instruction, image, hand, self.state.steering.corrected_count
+            )
             early = peers.see_early and self.rules.pacing.lockstep and self.state.schedule.pending is None
             seen = self._observe(inputs) if early else None  # Rendered before the Agent reads truth.
             peers.agent_worker.submit(partial(peers.agent.decide, view))
