@@ -15,8 +15,31 @@ class Removal(NamedTuple):
 CORE, RUNTIME, AGENT = "core/twoam/", "runtime/twoam_runtime/", "agent/twoam_agent/"
 GUARD, SCHEDULE, STEP = (f"{RUNTIME}control/{name}.py" for name in ("guard", "schedule", "step"))
 BUILD = f"{RUNTIME}engines/trt_build.py"
+JOINTS = f"{RUNTIME}control/limiters/joints.py"
 
 FAULTS = {
+    "the gripper acts before a slowed arm has arrived": [
+        Removal(
+            GUARD,
+            "not (waits and note) or all(arrivals)",
+            "True",
+            "control/test_pace.py::test_the_gripper_opens_once_where_the_chunk_put_it_at_any_limit",
+        ),
+        Removal(
+            SCHEDULE,
+            "if pending.last_played is not None",
+            "if False",
+            "control/test_pace.py::test_the_gripper_opens_once_where_the_chunk_put_it_at_any_limit",
+        ),
+    ],
+    "joint targets take the hand out of the workspace": [
+        Removal(
+            JOINTS,
+            "velocity = self._safest(track, velocity, note)",
+            "pass",
+            "control/test_joints.py::test_no_limit_breaks_under_hostile_chunks[default-positions-2000]",
+        ),
+    ],
     "a checkpoint that is not what was evaluated": [
         Removal(
             f"{CORE}bundle.py",

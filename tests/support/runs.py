@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 from scipy.spatial.transform import Rotation
 
+from support.kinematics import hand_poses
 from twoam_runtime.recording import Recording
 
 SLACK = 1e-9
@@ -36,6 +37,21 @@ def broken_limits(targets, limits, period_s=0.05):
         "gripper": np.abs(targets[:, 7] - 0.5) - 0.5,
     }
     return [name for name, values in excess.items() if (values > SLACK).any()]
+
+
+def broken_joint_limits(targets, limits, chain, period_s):
+    """The same for targets of joints and a gripper. The hand's accelerations then have no limit of their own."""
+    targets = np.asarray(targets)
+    angles = targets[:, :-1]
+    speeds = np.diff(angles, axis=0) / period_s
+    excess = {
+        "joint range": np.maximum(limits.joint_min_rad - angles, angles - limits.joint_max_rad),
+        "joint speed": np.abs(speeds) - limits.joint_speed_rad_s,
+        "joint acceleration": np.abs(np.diff(speeds, axis=0)) / period_s - limits.joint_acceleration_rad_s2,
+    }
+    of_hand = broken_limits(np.column_stack([hand_poses(chain, angles), targets[:, -1]]), limits, period_s)
+    of_joints = [name for name, values in excess.items() if (values > SLACK).any()]
+    return of_joints + [name for name in of_hand if not name.endswith("acceleration")]
 
 
 def audit(path):

@@ -86,7 +86,7 @@ def soak(bundle, folder, seconds, injuries, seed=0, strict_ticks=True):
             wait_until_moving(run, latches)
             memory.append(own_memory(process))
             print(f"{len(done)}/{injuries}: {how} the {peer}; {memory[-1] / 1e6:.1f} MB", file=sys.stderr, flush=True)
-        time.sleep(max(began + seconds - time.monotonic(), 1.5))
+        time.sleep(max(began + seconds - time.monotonic(), 4))  # A chunk that the guard slows lasts up to 2.5 s.
         wait_until_moving(run, latches)
         memory.append(own_memory(process))
         run.children()

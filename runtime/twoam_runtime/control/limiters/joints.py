@@ -57,7 +57,7 @@ class JointLimiter(Limiter):
 
     def has_reached(self, track: Track, exactly: bool) -> bool:
         assert track.goal is not None
-        near_rad = _NEAR_GOAL_RAD + self._dynamics.stopping_distance(track.velocity, self._period_s)
+        near_rad = max(_NEAR_GOAL_RAD, self._dynamics.stopping_distance(track.velocity, self._period_s))
         return largest(track.goal - track.target) <= (_ON_GOAL_RAD if exactly else near_rad)
 
     def implausible(self, wanted: Array) -> str | None:

@@ -14,7 +14,7 @@ from twoam_runtime.control.limits import Limits
 FAR_OUTSIDE_M = 1.0
 """A target this far outside the workspace is no overshoot: it is in another frame or unit."""
 _ON_GOAL = (1e-4, 1e-3)
-_NEAR_GOAL = (0.005, 0.05)
+_NEAR_GOAL = (0.003, 0.03)
 """Metres and radians. The second pair lets a policy's jitter be smoothed without slowing its chunk."""
 
 
@@ -44,8 +44,8 @@ class PoseLimiter(Limiter):
         assert track.goal is not None
         within_m, within_rad = _ON_GOAL if exactly else _NEAR_GOAL
         if not exactly:
-            within_m += self._moving.stopping_distance(track.velocity[:3], self._period_s)
-            within_rad += self._turning.stopping_distance(track.velocity[3:], self._period_s)
+            within_m = max(within_m, self._moving.stopping_distance(track.velocity[:3], self._period_s))
+            within_rad = max(within_rad, self._turning.stopping_distance(track.velocity[3:], self._period_s))
         is_near = math.dist(track.target[XYZ], track.goal[XYZ]) <= within_m
         return is_near and float(pose.angle(track.target[QUAT], track.goal[QUAT])) <= within_rad
 
