@@ -11,18 +11,14 @@ from twoam import embodiment
 from twoam.embodiment import Gripper, Joints
 from twoam.embodiment.body import Body
 from twoam.errors import InputError
-from twoam.kinematics import Chain
 from twoam.spec import Contract
 from twoam_runtime.control.guard import Guard
 from twoam_runtime.control.limits import Limits
 from twoam_runtime.robots import RobotInfo
 from twoam_runtime.robots.fit import check_limits
+from twoam_runtime.robots.franka.kinematics import FRANKA_HAND as CHAIN
 from twoam_runtime.robots.franka.settings import JOINT_MAX_RAD, JOINT_MIN_RAD, READY_RAD
 
-QUARTER = np.pi / 2
-A_M, D_M = (0, 0, 0, 0.0825, -0.0825, 0, 0.088), (0.333, 0, 0.316, 0, 0.384, 0, 0)
-ALPHA_RAD = (0, -QUARTER, QUARTER, QUARTER, -QUARTER, QUARTER, QUARTER)
-CHAIN = Chain(tuple(zip(A_M, D_M, ALPHA_RAD, [0] * 7, strict=True)), tool=(0, 0, 0.2104, 0, 0, 0, 1))
 PARTS = (Joints(count=7), Gripper())
 BODY = Body(state=PARTS, target=PARTS, kinematics={"": CHAIN})
 LIMITS = Limits(joint_min_rad=JOINT_MIN_RAD, joint_max_rad=JOINT_MAX_RAD)

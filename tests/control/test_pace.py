@@ -40,6 +40,19 @@ def test_the_gripper_opens_once_where_the_chunk_put_it_at_any_limit(speed_m_s, l
     assert not rig.events("notice"), "a slow chunk is replaced before it grows stale"
 
 
+@pytest.mark.parametrize("closed_for", [10, 16], ids=["opens later", "never opens"])
+def test_a_chunk_from_before_the_gripper_opened_does_not_close_it_again(closed_for):
+    def plan(state):
+        actions = along_y(state)
+        actions[:, 7] = (state[7] > 0.5) & (np.arange(16) < (closed_for if len(rig.policy.requests) > 1 else 10))
+        return actions
+
+    rig = Rig(Scripted(plan), policy_s=0.3)
+    rig.arm.state[7] = 1
+    rig.run(60)
+    assert len(grip_events(rig.arm.sent)) == 1
+
+
 def play(path, limits):
     """`path` as one chunk, to its end."""
     policy = Scripted(lambda _: path, horizon=len(path))

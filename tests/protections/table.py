@@ -29,7 +29,7 @@ FAULTS = {
             SCHEDULE,
             "if pending.last_played is not None",
             "if False",
-            "control/test_pace.py::test_the_gripper_opens_once_where_the_chunk_put_it_at_any_limit",
+            "control/test_pace.py::test_a_chunk_from_before_the_gripper_opened_does_not_close_it_again",
         ),
     ],
     "joint targets take the hand out of the workspace": [
