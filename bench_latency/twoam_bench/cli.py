@@ -51,6 +51,9 @@ def main(
     bundle = Bundle.open(folder, verify=False)  # The server verifies it, inside the time that its start takes.
     manifest = bundle.manifest
     baselines = [] if no_peers else [latency.STOCK, *[latency.COMPILED] * (manifest.device == "cuda")]
+    if baselines and manifest.family != latency.STOCK_FAMILY:
+        baselines = []
+        say(f"Stock transformers is not timed, as it has no {manifest.family} model.")
     if baselines and not (find_spec("torch") and find_spec("transformers")):
         baselines = []
         say('Stock transformers is not timed. To compare with it, run: pip install ".[export]"')

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 WHOLE, INSIDE, NEW_COMMAND = "camera to motion (end to end)", "inside the policy", "command to motion (views seen)"
 STAGES = ("encode", "transport", "vision", "language", "expert", "decode")
 STOCK, COMPILED = "stock transformers", "stock, torch.compile"
+STOCK_FAMILY = "qwen_flow"
 _WARM_UP_CALLS = 3
 _TIMEOUT_S = 600.0
 

@@ -16,10 +16,10 @@ from twoam.codec import Codec
 from twoam.config import convert
 from twoam.images import encode_view
 from twoam.messages import Command, Observation
-from twoam.prompt import VIEWS, PromptEncoder
+from twoam.prompt import PromptEncoder
 from twoam_model.families.qwen_flow.config import ModelConfig
 from twoam_model.families.qwen_flow.expert import Expert
-from twoam_model.families.qwen_flow.synthetic import random_weights
+from twoam_model.synthetic import random_weights
 
 
 def transformers_config(config: ModelConfig, image_token: int) -> Any:
@@ -110,10 +110,10 @@ class Stock:
         """What Qwen's image processor gives, which cannot be imported without torchvision."""
         patch, merge = self._config.vision.patch, self._config.vision.merge
         rows, columns = self._spec.prompt.view_grid
-        views = np.stack([encode_view(view, self._spec) for view in (observation.agent_view, observation.wrist_view)])
+        views = np.stack([encode_view(view, self._spec) for view in observation.images.values()])
         pixels = (torch.from_numpy(views).to(self._device) / 127.5 - 1).view(
-            VIEWS, rows, merge, patch, columns, merge, patch, 3
+            len(views), rows, merge, patch, columns, merge, patch, 3
         )
         cells = pixels.permute(0, 1, 4, 2, 5, 7, 3, 6).reshape(-1, 3, 1, patch * patch)
-        grid = torch.tensor([[1, rows * merge, columns * merge]] * VIEWS, device=self._device)
+        grid = torch.tensor([[1, rows * merge, columns * merge]] * len(views), device=self._device)
         return cells.expand(-1, -1, 2, -1).flatten(1).bfloat16(), grid

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, BinaryIO, Literal
 
 import msgspec
 import numpy as np
@@ -51,8 +51,9 @@ class Manifest(Settings, frozen=True, kw_only=True):
     device: Device
     precision: Precision
     parameters: int
-    model: dict[str, dict[str, Any]]
-    """The `ModelConfig`. The runtime does not read it."""
+    family: str = "qwen_flow"
+    model: dict[str, Any]
+    """That family's config. The runtime reads neither."""
     spec: Spec
     program: Program
     embeddings: Buffer
@@ -66,12 +67,17 @@ def graph_files(graph: Graph) -> tuple[str, str]:
     return f"{graph.name}.onnx", f"{graph.name}.weights"
 
 
-def file_hash(path: Path) -> str:
+def stream_hash(file: BinaryIO) -> str:
     digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
+    file.seek(0)
+    while block := file.read(1 << 20):
+        digest.update(block)
     return digest.hexdigest()
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return stream_hash(file)
 
 
 def hash_files(paths: list[Path]) -> dict[str, str]:
@@ -130,6 +136,8 @@ class Bundle:
     @staticmethod
     def open(name: str | Path, verify: bool = True) -> "Bundle":
         """`name` is a folder or a Hugging Face repository. `verify` hashes every file."""
+        if Path(name).suffix.lower() in (".pt", ".safetensors") or Path(name, "model.safetensors").is_file():
+            raise InputError(f"{name} is a checkpoint, not a bundle. Make one of it with: twoam-export --ckpt {name}")
         folder = hub.folder(name)
         if not (path := folder / MANIFEST).is_file():
             raise InputError(f"{folder} has no {MANIFEST}, so it is not a bundle. Make one with twoam-export")

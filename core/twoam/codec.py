@@ -74,6 +74,7 @@ class Codec:
         if self._offsets:
             self.action_width = sum(map(_feature_width, contract.action))
             self.state_width = sum(9 if isinstance(part, Pose) else part.standard.width for part in contract.state)
+        self._relative = list(spec.relative)
         self._actions = Normalizer("action", spec.action_stats, self.action_width)
         self._state = None if spec.state_stats is None else Normalizer("state", spec.state_stats, self.state_width)
 
@@ -88,8 +89,17 @@ class Codec:
         return self._state.apply(state_features(state, self._contract.state) if self._offsets else state)
 
     def encode_actions(self, actions: Array, state: Array) -> Array:
+        actions = self._moved(actions, -state)
         return self._actions.apply(action_features(actions, state, self._contract) if self._offsets else actions)
 
     def decode_actions(self, normalised: Array, state: Array) -> Array:
-        actions = self._actions.undo(normalised.clip(-1, 1) if self._clips else normalised)
+        """Columns past the actions' are a model's padding."""
+        normalised = normalised[..., : self.action_width]
+        actions = self._moved(self._actions.undo(normalised.clip(-1, 1) if self._clips else normalised), state)
         return (absolute_actions(actions, state, self._contract) if self._offsets else actions).astype(np.float32)
+
+    def _moved(self, actions: Array, state: Array) -> Array:
+        if self._relative:
+            actions = actions.astype(float)
+            actions[..., self._relative] += state[..., None, self._relative]
+        return actions

@@ -1,6 +1,7 @@
 """Typed settings that reject unknown keys."""
 
 import difflib
+import json
 import re
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,6 +35,17 @@ def convert(data: object, kind: type[T], source: str) -> T:
         raise InputError(f"{source}: {str(error).rstrip('.')}.{advice}") from None
     except UnicodeError as error:  # JSON can spell half a surrogate pair.
         raise InputError(f"{source}: {error}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file that holds one JSON object. Python's own NaN and Infinity are read, for a later check to name."""
+    if not path.is_file():
+        raise InputError(f"{path} is missing")
+    try:
+        found = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    return convert(found, dict[str, Any], str(path))
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 Graphs exchange data through named buffers that are allocated once. A buffer with a row for each prompt token is
 token-major, so any run of tokens is one contiguous window. That lets the same graphs, with one copy of the weights,
-compute a whole prompt, only its views, or only its command on top of views that are already there.
+compute a whole prompt, only its views, or only its command on top of views that are already there. A graph's
+ports say which: one with "new" rows goes on where the last pass stopped, and one with "prompt" rows starts again.
 """
 
 from collections.abc import Mapping
@@ -19,8 +20,6 @@ DType = Literal["uint8", "float32", "bfloat16"]
 Name = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]*\Z", max_length=64)]
 Rows = TypeVar("Rows")
 
-HOST_INPUTS = ("pixels", "hidden_0", "padding", "state", "start", "pin")
-"""The buffers that the host fills. Of `hidden_0` it fills the command's rows, and the vision graph the views'."""
 HOST_OUTPUT = "actions"
 MASKED = -1e9
 """An attention bias that hides a key. It is finite so that no engine can make NaN of it."""
@@ -46,7 +45,7 @@ class Port(Settings, frozen=True, array_like=True):
     """One input or output of a graph: some rows of a buffer."""
 
     buffer: Name
-    rows: Literal["all", "views", "past", "new", "prompt"] = "all"
+    rows: Literal["all", "views", "past", "new", "prompt", "text"] = "all"
 
     @property
     def name(self) -> str:
@@ -69,7 +68,10 @@ class Pass(NamedTuple):
     view_tokens: int
 
     def runs(self, graph: Graph) -> bool:
-        return {"vision": self.start == 0, "language": True, "expert": self.stop > self.view_tokens}[graph.stage]
+        """A graph that reads the whole prompt waits for the command, and then does all its work."""
+        if any(port.rows == "prompt" for port in graph.inputs):
+            return self.stop > self.view_tokens
+        return graph.stage != "vision" or self.start == 0
 
     def rows(self, port: Port) -> slice:
         windows = {
@@ -78,6 +80,7 @@ class Pass(NamedTuple):
             "past": (0, self.start),
             "new": (self.start, self.stop),
             "prompt": (0, self.stop),
+            "text": (0, self.stop - self.view_tokens),
         }
         return slice(*windows[port.rows])
 
@@ -92,6 +95,13 @@ class Program(Settings, frozen=True):
     view_tokens: int
     lengths: tuple[int, ...]
     """The padded lengths that a whole prompt can have, shortest first."""
+    text: Name = "hidden_0"
+    """The buffer in whose last rows the host puts the command's embeddings: as many rows as the longest has."""
+
+    @property
+    def host_inputs(self) -> list[str]:
+        """The buffers that the host fills."""
+        return [name for name in ("pixels", self.text, "padding", "state", "start", "pin") if name in self.buffers]
 
     def views_pass(self) -> Pass:
         return Pass(0, self.view_tokens, self.view_tokens)

@@ -19,7 +19,7 @@ class Contract(Embodiment, frozen=True, kw_only=True):
     """What a client must know to use a policy: its embodiment, and what is the model's own. A server sends it."""
 
     image_size: tuple[Side, Side]
-    """Height and width that the model sees. Other sizes are resized whole, so points keep their meaning."""
+    """Height and width that the model sees. Other sizes are resized, and never cropped."""
     aspect_ratios: dict[str, Annotated[float, Meta(gt=0, le=MAX_IMAGE_SIDE)]] = {}
     """Width over height of each camera's training images, before that resizing. A camera is absent where unknown."""
     horizon: Count = 16
@@ -59,8 +59,10 @@ class Stats(Settings, frozen=True):
 
 
 class PromptSpec(Settings, frozen=True, kw_only=True):
-    """One chat turn: `head`, the two views, the command inside `template`, then `tail`."""
+    """A chat turn is `head`, the views, the command inside `template`, then `tail`."""
 
+    chat: bool = True
+    """Otherwise the views stand before `head`, and are no part of the text."""
     head: str = "<|im_start|>user\n"
     template: str = "{instruction}"
     tail: str = "<|im_end|>\n<|im_start|>assistant\n"
@@ -69,6 +71,22 @@ class PromptSpec(Settings, frozen=True, kw_only=True):
     buckets: tuple[Count, ...] = (32, 64, 128)
     """What follows the views is padded to the first of these lengths that fits."""
     state_as_text: bool = False
+    """The state's bins follow the command, in StarVLA's wording."""
+    state_bins: Count | None = None
+    """The bins of the state, padded with zeros to this many numbers, replace `{state}` in the template."""
+    tidy: Literal["none", "spaces", "last_newline"] = "none"
+    """`spaces` strips the command, and makes spaces of its underscores and newlines. `last_newline` removes that."""
+
+
+class Letterbox(Settings, frozen=True, kw_only=True):
+    """A view keeps its proportions, and is padded to the model's size."""
+
+    antialias: bool = False
+    """PIL's bilinear filter on whole numbers, as openpi has it. Otherwise torch's, unrounded, as LeRobot has it."""
+    centred: bool = True
+    """Otherwise the padding is on the left and at the top."""
+    fill: float = 0.0
+    """The padding's value, where black is 0 and white is 255."""
 
 
 class Spec(Settings, frozen=True, kw_only=True):
@@ -84,3 +102,22 @@ class Spec(Settings, frozen=True, kw_only=True):
     mirror_images: bool = False
     resize_via: tuple[Side, Side] | None = None
     """A size that training images passed through on their way to `image_size`."""
+    letterbox: Letterbox | None = None
+    """None stretches each view to `image_size`."""
+    view_order: tuple[str, ...] = ()
+    """The contract's cameras in the order that the model takes them, where that is another."""
+    relative: tuple[Annotated[int, Meta(ge=0)], ...] = ()
+    """In these columns the model gives its actions less the same column of the state."""
+
+    def __post_init__(self) -> None:
+        contract = self.contract
+        if sorted(self.views) != sorted(contract.cameras):
+            raise InputError(f"the model's views, {', '.join(self.views)}, are not its contract's cameras")
+        if self.relative and max(self.relative) >= min(contract.state_dim, contract.action_dim):
+            raise InputError(
+                f"column {max(self.relative)} of the actions cannot be relative: the state has none to add"
+            )
+
+    @property
+    def views(self) -> tuple[str, ...]:
+        return self.view_order or self.contract.cameras

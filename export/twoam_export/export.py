@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,16 +13,16 @@ from twoam import bundle
 from twoam.bundle import LARGE_MODEL_PARAMETERS, Golden, Manifest, graph_files
 from twoam.cli import progress, say
 from twoam.errors import InputError, TwoamError
-from twoam.files import atomic
 from twoam.graphs import Buffer, Graph, Program
 from twoam.messages import Array
 from twoam_export import calibrate, lower, parity, samples, trace
+from twoam_export.destination import check_destination, replacing
 from twoam_export.formats import FORMATS
 from twoam_export.reference import Case, prepare, run_reference
 from twoam_export.target import Target
 from twoam_model.checkpoint import Checkpoint
-from twoam_model.families.qwen_flow.stages import TORCH_DTYPES, StageModule, cut, to_array, to_tensor
 from twoam_model.layers import weights_as
+from twoam_model.stages import TORCH_DTYPES, StageModule, to_array, to_tensor
 from twoam_runtime.policy.feed import Feeder
 
 _GOLDEN_MARGIN = 3
@@ -45,8 +46,7 @@ def export(
     for target in targets:
         say(f"Exporting for {target}")
         try:
-            with atomic(out) as draft:
-                draft.mkdir()
+            with replacing(out) as draft:
                 return target, exporter.write(draft, target)
         except ParityError as error:
             if target is targets[-1]:
@@ -55,22 +55,9 @@ def export(
     raise InputError("there is no target to export for")
 
 
-def check_destination(out: Path) -> None:
-    """An export replaces `out`, which must therefore hold nothing but an earlier bundle and its engines."""
-    if not out.exists():
-        return
-    try:
-        ours = {bundle.MANIFEST, bundle.ENGINES, *msgspec.json.decode((out / bundle.MANIFEST).read_bytes())["seal"]}
-    except (OSError, msgspec.DecodeError, KeyError, TypeError):
-        ours = set()
-    foreign = [out] if out.is_file() else [p for p in out.iterdir() if not {p.name, f"files.{p.name}"} & ours]
-    if foreign:
-        raise InputError(f"{foreign[0]} is no part of a bundle, and exporting would replace it. Choose another --out")
-
-
 class _Exporter:
     def __init__(self, checkpoint: Checkpoint, data: Path | None, count: int | None) -> None:
-        self._checkpoint, self._spec = checkpoint, checkpoint.spec
+        self._checkpoint, self._spec, self._family = checkpoint, checkpoint.spec, checkpoint.family
         self._model = checkpoint.model().requires_grad_(False)
         for name, tensor in checkpoint.weights.items():
             if not all(extreme.isfinite() for extreme in tensor.aminmax()):
@@ -78,15 +65,15 @@ class _Exporter:
         count = count or (2 if checkpoint.parameters > LARGE_MODEL_PARAMETERS else 8)
         # The golden sample goes into the bundle, so it is never one of the user's own pictures.
         golden, *drawn = samples.synthetic(self._spec, 1 + (0 if data else 2 * count))
-        drawn = samples.read(data, 2 * count) if data else drawn
+        drawn = samples.read(data, self._spec.contract, 2 * count) if data else drawn
         self._source = data.name if data else "synthetic"
         self._golden, self._calibration, self._gated = golden, drawn[:count], drawn[count:]
         self._seen: dict[str, calibrate.Activations] | None = None
 
     def write(self, folder: Path, target: Target) -> parity.Report:
-        program, stages = cut(self._model, self._spec, target.dtype)
+        program, stages = self._family.cut(self._model, self._spec, target.dtype)
         embeddings = self._write_embeddings(folder, target)
-        feeder = Feeder(self._spec, self._checkpoint.prompt, embeddings)
+        feeder = Feeder(self._spec, self._checkpoint.prompt, embeddings, program)
         smoothing, kept_wide = self._calibrate(target, feeder, program)
         if target.engine == "torch":
             weights = {name: tensor.to(TORCH_DTYPES[target.dtype]) for name, tensor in self._checkpoint.weights.items()}
@@ -101,7 +88,7 @@ class _Exporter:
             cases += [prepare(each, seed, feeder, program) for each in (sample, samples.steered(sample)) if each]
         cases.append(prepare(self._golden, len(cases), feeder, program))
         say(f"Running {len(cases)} samples through PyTorch and through the graphs")
-        expected = run_reference(self._model, cases, program)
+        expected = run_reference(self._family, self._model, cases, program)
         modules = {stage.graph: stage for stage in stages}
         actual = parity.run_graphs(program, cases, lambda graph: _runner(folder, graph, modules[graph], target))
         judged = slice(None if self._source == "synthetic" else -1)  # Real samples are not judged by a made-up one.
@@ -123,6 +110,7 @@ class _Exporter:
             device=target.device,
             precision=target.precision,
             parameters=self._checkpoint.parameters,
+            family=self._family.name,
             model=msgspec.to_builtins(self._checkpoint.config),
             spec=self._spec,
             program=program,
@@ -134,7 +122,7 @@ class _Exporter:
         return report
 
     def _write_embeddings(self, folder: Path, target: Target) -> Array:
-        table = self._model.language.embedding.weight
+        table = self._family.token_table(self._model)
         rows = to_array(table if table.dtype == torch.bfloat16 else table.to(TORCH_DTYPES[target.dtype]))
         (folder / bundle.EMBEDDINGS).write_bytes(np.ascontiguousarray(rows).view(np.uint8).data)
         return rows
@@ -146,11 +134,11 @@ class _Exporter:
             say(f"Calibrating on {len(self._calibration)} samples ({self._source})")
             cases = [prepare(sample, seed, feeder, program) for seed, sample in enumerate(self._calibration, 1000)]
             with calibrate.observe(self._model) as self._seen:
-                run_reference(self._model, cases, program)
+                run_reference(self._family, self._model, cases, program)
         return calibrate.choose_smoothing(self._model, self._seen, FORMATS[target.precision])
 
     def _write_graph(
-        self, folder: Path, stage: StageModule, program: Program, target: Target, smoothing: calibrate.Smoothing
+        self, folder: Path, stage: StageModule[Any], program: Program, target: Target, smoothing: calibrate.Smoothing
     ) -> None:
         graph = stage.graph
         example = program.prompt_pass(program.lengths[0], views_done=True).windows(graph.inputs, program.allocate())
@@ -168,7 +156,7 @@ class _Exporter:
         lower.save(traced, folder / graph_file, weights_file)
 
 
-def _runner(folder: Path, graph: Graph, module: StageModule, target: Target) -> parity.Runner:
+def _runner(folder: Path, graph: Graph, module: StageModule[Any], target: Target) -> parity.Runner:
     """The graph as written, in the real engine where this machine can run it."""
     path = folder / graph_files(graph)[0]
     if target.engine == "torch":

@@ -119,7 +119,8 @@ def compare(
                 pairs = {f"velocity_{step}": pair for step, pair in enumerate(zip(tensor, found[name], strict=True))}
             for label, pair in pairs.items() if name != "actions" else ():
                 stages[label] = max(stages.get(label, 0.0), relative_error(*pair))
-    ours, theirs = (np.concatenate([tensors["actions"] for tensors in side]) for side in (actual, expected))
+    width = Codec(spec).action_width
+    ours, theirs = (np.concatenate([found["actions"][..., :width] for found in side]) for side in (actual, expected))
     normalised = _worst(np.abs(ours - theirs))
     limit = TOLERANCES[precision]
     checks = [(f"{name} relative error", error, limit.stage) for name, error in stages.items()]

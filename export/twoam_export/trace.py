@@ -63,8 +63,8 @@ def trace(
     def stand_in(name: str, child: nn.Module) -> nn.Module | None:
         if isinstance(child, nn.Linear):
             return _LinearPlaceholder(name, child)
-        fused = {Rotary: _FusedRotary, Attention: _FusedAttention}.get(type(child)) if opset >= CPU_OPSET else None
-        return fused() if fused else None
+        fused = {Rotary: _FusedRotary, Attention: _FusedAttention} if opset >= CPU_OPSET else {}
+        return next((kernel() for kind, kernel in fused.items() if isinstance(child, kind)), None)
 
     shapes = torch.export.ShapesCollection()
     for name in dynamic:

@@ -1,6 +1,6 @@
 """`model.pt`: weights with everything needed to use them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from twoam import version_1
-from twoam.codec import Codec
 from twoam.config import Settings, convert
 from twoam.errors import InputError
 from twoam.files import atomic
 from twoam.prompt import PromptEncoder
 from twoam.spec import Spec
 from twoam_model import weights as tensor_files
-from twoam_model.families.qwen_flow.config import ModelConfig
-from twoam_model.families.qwen_flow.model import ActionModel
+from twoam_model.families import registry
+from twoam_model.family import Family
+from twoam_model.synthetic import random_weights
 
 FORMAT, VERSION = "twoam-checkpoint", 2
 STARTER = Path(__file__).with_name("starter.pt")
@@ -27,34 +27,25 @@ STARTER = Path(__file__).with_name("starter.pt")
 class _Description(Settings, frozen=True):
     format: str
     version: int
-    config: ModelConfig
+    config: dict[str, Any]
     spec: Spec
     tokenizer: str
+    family: str = "qwen_flow"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    config: ModelConfig
+    config: Any
+    """The sizes, in its family's own kind of config."""
     spec: Spec
     tokenizer: str
     """The text of a `tokenizer.json`."""
     weights: dict[str, Tensor]
-    """An `ActionModel`'s state dict, at any floating-point precision. Empty for a model that is yet to be made."""
+    """The model's state dict, at any floating-point precision. Empty for a model that is yet to be made."""
 
-    def __post_init__(self) -> None:
-        expert, spec = self.config.expert, self.spec
-        agreements = {
-            "horizon": (expert.horizon, spec.contract.horizon),
-            "action width": (expert.action_dim, Codec(spec).action_width),
-            "view grid": (self.config.vision.grid(spec.contract.image_size), spec.prompt.view_grid),
-        }
-        for name, (in_model, in_spec) in agreements.items():
-            if in_model != in_spec:
-                raise InputError(f"the model's {name} is {in_model}, but its description says {in_spec}")
-        if (expert.state_dim or spec.prompt.state_as_text) and spec.state_stats is None:
-            raise InputError("the model takes the robot's state, but its state statistics are missing")
-        if expert.state_dim not in (None, state_width := Codec(spec).state_width):
-            raise InputError(f"the model's state has {expert.state_dim} dimensions, not {state_width}")
+    @property
+    def family(self) -> Family:
+        return registry.of(self.config)
 
     @cached_property
     def prompt(self) -> PromptEncoder:
@@ -64,11 +55,16 @@ class Checkpoint:
     def parameters(self) -> int:
         return sum(tensor.numel() for tensor in self.weights.values())
 
-    def untrained_model(self) -> ActionModel:
+    def untrained_model(self) -> Any:
         """A model of this shape with freshly initialised weights."""
-        return ActionModel(self.config, self.spec, self.prompt)
+        return self.family.build(self.config, self.spec, self.prompt)
 
-    def model(self, source: str = "the checkpoint") -> ActionModel:
+    def randomized(self, dtype: torch.dtype = torch.float32, seed: int = 0) -> "Checkpoint":
+        with torch.device("meta"):
+            model = self.untrained_model()
+        return replace(self, weights=random_weights(model, dtype, seed))
+
+    def model(self, source: str = "the checkpoint") -> Any:
         """The model on these very tensors, at their own precision: nothing is copied."""
         with torch.device("meta"):
             model = self.untrained_model()
@@ -77,7 +73,10 @@ class Checkpoint:
         return model.eval()
 
     def save(self, path: Path) -> None:
-        description = msgspec.to_builtins(_Description(FORMAT, VERSION, self.config, self.spec, self.tokenizer))
+        config = msgspec.to_builtins(self.config)
+        description = msgspec.to_builtins(
+            _Description(FORMAT, VERSION, config, self.spec, self.tokenizer, self.family.name)
+        )
         with atomic(path) as draft:
             torch.save({**description, "weights": dict(self.weights)}, draft)
 
@@ -98,6 +97,7 @@ class Checkpoint:
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{source} has a damaged description: {error!r}") from None
         found = convert(content, _Description, source)
-        checkpoint = Checkpoint(found.config, found.spec, found.tokenizer, weights)
+        config = convert(found.config, registry.named(found.family).config, source)
+        checkpoint = Checkpoint(config, found.spec, found.tokenizer, weights)
         checkpoint.model(source)
         return checkpoint

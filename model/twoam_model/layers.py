@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+MID_GREY = 127.5
+
 
 class Mlp(nn.Module):
     def __init__(self, inputs: int, width: int, outputs: int, activation: Callable[[Tensor], Tensor]) -> None:
@@ -28,13 +30,17 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     return F.layer_norm(x.float(), x.shape[-1:], weight, bias, eps).to(x.dtype)
 
 
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
+
+
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype)
+        return rms_norm(x, self.weight, self.eps)
 
 
 class LayerNorm(nn.LayerNorm):
@@ -64,14 +70,28 @@ class Attention(nn.Module):
         groups = q.shape[1] // k.shape[1]
         if groups > 1:
             k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
-        if q.is_cuda:
-            mixed = F.scaled_dot_product_attention(q, k, v, None if bias is None else bias.to(q.dtype))
-        else:
-            # On a CPU these products train faster than torch's fused kernel, and ONNX graphs need them spelled out.
-            scores = (q * q.shape[-1] ** -0.5) @ k.mT
-            scores = scores if bias is None else scores + bias.to(scores.dtype)
-            mixed = scores.float().softmax(dim=-1).to(v.dtype) @ v
-        return mixed.transpose(1, 2).flatten(2)
+        return _attend(q, k, v, bias).transpose(1, 2).flatten(2)
+
+
+class GroupedAttention(Attention):
+    """The same, with the heads that share keys as more queries of one head. Few queries then copy no long keys."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        if bias is not None and bias.shape[2] != 1:
+            bias = bias.repeat(1, 1, q.shape[1] // k.shape[1], 1)
+        mixed = _attend(q.reshape(*k.shape[:2], -1, q.shape[-1]), k, v, bias)
+        return mixed.reshape(q.shape).transpose(1, 2).flatten(2)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    """On [batch, heads, tokens, dim]."""
+    if q.is_cuda:
+        return F.scaled_dot_product_attention(q, k, v, None if bias is None else bias.to(q.dtype))
+    # On a CPU these products train faster than torch's fused kernel, and ONNX graphs need them spelled out.
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    scores = scores if bias is None else scores + bias.to(scores.dtype)
+    return scores.float().softmax(dim=-1).to(v.dtype) @ v
 
 
 def split_heads(fused: Tensor, *heads: int) -> list[Tensor]:

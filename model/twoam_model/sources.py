@@ -1,42 +1,66 @@
 """Everything that `--ckpt` can name."""
 
 from pathlib import Path
+from typing import Any, Literal
 
 import torch
 
 from twoam import hub
 from twoam.config import suggest
 from twoam.errors import InputError
+from twoam_model import unsupported
 from twoam_model.checkpoint import FORMAT, STARTER, Checkpoint
-from twoam_model.families.qwen_flow import starvla, synthetic
+from twoam_model.families.registry import FAMILIES
+from twoam_model.family import Options
 from twoam_model.weights import read_file
+
+_POLICY = "model.safetensors"
+_POLICY_FOLDERS = (".", "pretrained_model", "checkpoints/last/pretrained_model")
+"""Where LeRobot and openpi keep it: in a policy's folder, in one step's, and in a whole run's."""
+_BESIDE_POLICY = ["config.json", "policy_*", "tokenizer/*", "assets/*.json", "metadata.pt", "adapter_config.json"]
+_OTHER_FILES = ["*.pt", "*.safetensors", "config.yaml", "dataset_statistics.json"]
 
 
 def open_checkpoint(
-    name: str, conventions: starvla.Conventions | None = None, backbone: str | None = None
+    name: str, conventions: Literal["libero", "raw"] | None = None, backbone: str | None = None, **more: Any
 ) -> Checkpoint:
-    """`name` is `starter`, `random:NAME`, or a twoam or StarVLA checkpoint: a file, folder or repository."""
+    """`name` is `starter`, `random:NAME`, or a checkpoint: a file, folder or repository. The rest are `Options`."""
+    options = Options(conventions, backbone, **more)
     if name.startswith("random:"):
-        if (workload := name.removeprefix("random:").lower()) not in synthetic.WORKLOADS:
-            raise InputError(f"there is no workload {name}. {suggest(workload, list(synthetic.WORKLOADS))}")
-        dtype = torch.float32 if workload == "tiny" else torch.bfloat16
-        return synthetic.randomize(synthetic.describe(*synthetic.WORKLOADS[workload]), dtype)
+        return _random(name.removeprefix("random:").lower(), options)
     path = STARTER if name == "starter" else _file(name)
     content = read_file(path)
-    if starvla.is_starvla(content):
-        return starvla.import_starvla(path, content, conventions, backbone)
-    if content.get("format") != FORMAT:
-        raise InputError(f"{path} is neither a twoam checkpoint nor a StarVLA Qwen3-VL one")
-    if conventions or backbone:
-        raise InputError(f"{path} describes itself. --conventions and --backbone are for StarVLA checkpoints")
-    return Checkpoint.from_content(content, str(path))
+    if content.get("format") == FORMAT:
+        options.allow(f"{path}, which describes itself")
+        return Checkpoint.from_content(content, str(path))
+    if (family := next((family for family in FAMILIES if family.recognises(content)), None)) is None:
+        if path.name == _POLICY:
+            unsupported.check_folder(path.parent)
+        raise unsupported.file(path, content)
+    checkpoint = Checkpoint(*family.load(path, content, options))
+    checkpoint.model(f"{path} with the backbone {backbone}" if backbone else str(path))
+    return checkpoint
+
+
+def _random(workload: str, options: Options) -> Checkpoint:
+    families = {name: family for family in FAMILIES for name in family.workloads}
+    if workload not in families:
+        raise InputError(f"there is no workload random:{workload}. {suggest(workload, [*families])}")
+    empty = Checkpoint(*families[workload].workload(workload, options))
+    return empty.randomized(torch.float32 if workload.startswith("tiny") else torch.bfloat16)
 
 
 def _file(name: str) -> Path:
+    unsupported.check_address(name)
     if not hub.is_repository(name) and not Path(name).is_dir():
         return Path(name)
-    folder = hub.folder(name, ["*.pt", "*.safetensors", "config.yaml", "dataset_statistics.json"])
-    patterns = ("*.pt", "checkpoints/*.pt", "checkpoints/*.safetensors")
+    # A policy's repository often holds every step of its training too, which need not be downloaded.
+    folder = hub.folder(name, [_POLICY, *_BESIDE_POLICY])
+    if policies := [path for place in _POLICY_FOLDERS if (path := folder / place / _POLICY).is_file()]:
+        return policies[0]
+    unsupported.check_folder(folder)
+    folder = hub.folder(name, _OTHER_FILES)
+    patterns = ("*.pt", "checkpoints/*.pt", "checkpoints/*.safetensors", f"checkpoints/*/pretrained_model/{_POLICY}")
     files = sorted(file for pattern in patterns for file in folder.glob(pattern))
     if len(files) != 1:
         raise InputError(f"{name} holds {len(files)} checkpoints, so name one file: {', '.join(map(str, files))}")

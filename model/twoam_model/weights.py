@@ -46,6 +46,14 @@ class Source:
             raise InputError(f"{self.name} lacks the tensor {key}")
         return self._tensors[key]
 
+    def shape(self, key: str, rank: int = 2) -> tuple[int, ...]:
+        if (tensor := self.peek(key)).ndim != rank or not tensor.numel():
+            raise InputError(f"{self.name}: {key} has shape {list(tensor.shape)}, and {rank} sides are expected")
+        return tuple(tensor.shape)
+
+    def rename(self, old: str, new: str) -> None:
+        self._tensors = {key.replace(old, new): value for key, value in self._tensors.items()}
+
     def take(self, key: str) -> Tensor:
         self.peek(key)
         return self._tensors.pop(key)
@@ -56,6 +64,15 @@ class Source:
         if len({part.shape[1:] for part in parts["weight"]}) > 1:
             raise InputError(f"{self.name}: the tensors {', '.join(theirs)} differ in width")
         return {f"{ours}.{kind}": torch.cat(part) if len(part) > 1 else part[0] for kind, part in parts.items()}
+
+    def modules(
+        self, ours: str, theirs: str, parts: Mapping[str, Iterable[str]], bias: bool = True
+    ) -> dict[str, Tensor]:
+        """`module` for each child of `ours`, from those children of `theirs` that `parts` gives it."""
+        weights: dict[str, Tensor] = {}
+        for child, names in parts.items():
+            weights |= self.module(f"{ours}.{child}", *(f"{theirs}.{name}" for name in names), bias=bias)
+        return weights
 
     def count(self, prefix: str) -> int:
         """How many numbered modules follow `prefix`."""

@@ -10,9 +10,10 @@ from twoam.images import encode_view
 from twoam.prompt import PromptEncoder, command_text
 from twoam.spec import Stats
 from twoam.video import HINT_COLOURS, draw_command
+from twoam_model.checkpoint import Checkpoint
 from twoam_model.families.qwen_flow import synthetic
 
-TINY = synthetic.describe(*synthetic.WORKLOADS["tiny"])
+TINY = Checkpoint(*synthetic.describe(*synthetic.WORKLOADS["tiny"]))
 IMAGE, STATE = np.zeros((48, 64, 3), np.uint8), [0.4, 0, 0.2, 1, 0, 0, 0, 0]
 
 

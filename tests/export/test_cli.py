@@ -63,7 +63,7 @@ BROKEN = {
     "does not exist": lambda path: None,
     "truncated": lambda path: path.write_bytes((STORED / "version-1.pt").read_bytes()[:20_000]),
     "not a checkpoint": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"),
-    "neither a twoam checkpoint nor a StarVLA": lambda path: torch.save(torch.nn.Linear(2, 2).state_dict(), path),
+    "a bare state dict": lambda path: torch.save(torch.nn.Linear(2, 2).state_dict(), path),
     "pickled code": lambda path: torch.save({"format": Payload()}, path),
     "lacks the tensor expert.action_in.bias": changed(lambda c: c["weights"].pop("expert.action_in.bias")),
     "expert.positions has shape [3]": changed(lambda c: c["weights"].update({"expert.positions": torch.ones(3)})),

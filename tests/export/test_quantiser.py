@@ -8,8 +8,8 @@ from twoam_export import calibrate, lower, trace
 from twoam_export.emulate import emulator
 from twoam_export.formats import FORMATS
 from twoam_export.parity import relative_error
-from twoam_model.families.qwen_flow.stages import to_array
 from twoam_model.layers import RMSNorm
+from twoam_model.stages import to_array
 from twoam_runtime.engines import vnni
 from twoam_runtime.engines.ort import open_session
 

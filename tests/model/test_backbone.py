@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from support import qwen
 from twoam import TwoamError
+from twoam_model.checkpoint import Checkpoint
 from twoam_model.families.qwen_flow import synthetic
 from twoam_model.families.qwen_flow.config import ExpertConfig, ModelConfig
 from twoam_model.families.qwen_flow.model import Inputs
@@ -24,7 +25,7 @@ def published(tmp_path_factory):
 def pretrained(folder, image_size=(64, 64)):
     backbone = Qwen.open(str(folder))
     config = ModelConfig(vision=backbone.vision, language=backbone.language, expert=EXPERT)
-    random = synthetic.randomize(synthetic.describe(config, image_size, (64,)))
+    random = Checkpoint(*synthetic.describe(config, image_size, (64,))).randomized()
     return dataclasses.replace(random, weights=random.weights | backbone.pretrained(config))
 
 
@@ -54,7 +55,7 @@ def test_a_missing_backbone_tensor_is_named(tmp_path):
 
 
 def test_the_reference_workload_has_qwen3_vl_4bs_size_and_192_tokens():
-    empty = synthetic.describe(*synthetic.WORKLOADS["4b"])
+    empty = Checkpoint(*synthetic.describe(*synthetic.WORKLOADS["4b"]))
     with torch.device("meta"):
         model = empty.untrained_model()
     ours = sum(weight.numel() for part in (model.vision, model.language) for weight in part.parameters())
@@ -65,7 +66,7 @@ def test_the_reference_workload_has_qwen3_vl_4bs_size_and_192_tokens():
 
 def test_training_and_inference_are_one_forward_pass():
     """Euler steps through the batched training call, with two flow samples and ragged prompts, give `predict`."""
-    model = synthetic.randomize(synthetic.describe(*synthetic.WORKLOADS["tiny"])).model().requires_grad_(False)
+    model = Checkpoint(*synthetic.describe(*synthetic.WORKLOADS["tiny"])).randomized().model().requires_grad_(False)
     torch.manual_seed(0)
     pixels, ids = torch.randint(256, (2, 2, 64, 64, 3), dtype=torch.uint8), torch.randint(256, (2, 12))
     inputs = Inputs(pixels, ids, torch.tensor([5, 12]), torch.randn(2, 10))

@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer
 from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
-from twoam_model.families.qwen_flow.synthetic import small_tokenizer
+from twoam_model.synthetic import small_tokenizer
 
 MEAN, STD = [0.48, 0.46, 0.41], [0.27, 0.26, 0.28]
 

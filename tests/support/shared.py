@@ -2,5 +2,6 @@ from pathlib import Path
 
 import pytest
 
-STARVLA = Path(__file__).parents[3] / "shared" / "data" / "starvla"
+DATA = Path(__file__).parents[3] / "shared" / "data"
+STARVLA = DATA / "starvla"
 needs_starvla = pytest.mark.skipif(not STARVLA.is_dir(), reason="StarVLA's test checkpoints are not in ../shared")

@@ -12,8 +12,8 @@ from twoam.spec import Stats
 from twoam_model.checkpoint import Checkpoint
 from twoam_model.families.qwen_flow.model import Inputs
 from twoam_model.families.qwen_flow.qwen import Qwen
-from twoam_model.families.qwen_flow.synthetic import small_tokenizer
 from twoam_model.sources import open_checkpoint
+from twoam_model.synthetic import small_tokenizer
 from twoam_train.config import ModelSettings, load_config
 from twoam_train.start import Start
 from twoam_train.statistics import inherit, measure
@@ -120,7 +120,7 @@ def test_constant_dimensions_get_a_floor_and_a_scale_that_no_longer_fits_is_repl
 
 def test_a_model_from_scratch_takes_its_tokenizer_and_initial_weights_from_functions(train, tmp_path, monkeypatch):
     (tmp_path / "my_recipe.py").write_text(
-        "from twoam_model.families.qwen_flow.synthetic import small_tokenizer\n"
+        "from twoam_model.synthetic import small_tokenizer\n"
         "def tokenizer():\n"
         "    return small_tokenizer().replace('bowl', 'dish')\n"
         "def initialise(model, tokenizer):\n"

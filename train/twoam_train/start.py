@@ -18,8 +18,8 @@ from twoam_model.checkpoint import Checkpoint
 from twoam_model.families.qwen_flow.config import ModelConfig
 from twoam_model.families.qwen_flow.expert import Expert
 from twoam_model.families.qwen_flow.qwen import Qwen
-from twoam_model.families.qwen_flow.synthetic import small_tokenizer
 from twoam_model.sources import open_checkpoint
+from twoam_model.synthetic import small_tokenizer
 from twoam_train.config import Config, find_function
 from twoam_train.statistics import Statistics, inherit
 
@@ -35,6 +35,10 @@ class Start:
         self._old = self._qwen = None
         if settings.start:
             self._old = open_checkpoint(settings.start, settings.conventions, settings.backbone)
+            if not isinstance(self._old.config, ModelConfig):
+                raise InputError(
+                    f"twoam-train trains Qwen3-VL models. Fine-tune {settings.start} with LeRobot or openpi"
+                )
         elif settings.backbone:
             self._qwen = Qwen.open(settings.backbone)
         elif settings.tune != "full":

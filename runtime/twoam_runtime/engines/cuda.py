@@ -11,7 +11,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from twoam.errors import TwoamError
-from twoam.graphs import HOST_INPUTS, HOST_OUTPUT, Program, numpy_dtype
+from twoam.graphs import HOST_OUTPUT, Program, numpy_dtype
 from twoam.messages import Array
 from twoam_runtime.engines.memory import MARKS, Step, between_marks, row_bytes, stage_times
 
@@ -34,7 +34,7 @@ class CudaMemory:
     """All buffers in one device block. Its start mirrors a pinned host block, so a pass takes one copy each way."""
 
     def __init__(self, program: Program) -> None:
-        shared = [name for name in (*HOST_INPUTS, HOST_OUTPUT) if name in program.buffers]
+        shared = [*program.host_inputs, HOST_OUTPUT]
         order = list(dict.fromkeys([*shared, *program.buffers]))
         sizes = {name: program.buffers[name].shape[0] * row_bytes(program.buffers[name]) for name in order}
         *starts, total = itertools.accumulate((-(-size // ALIGNMENT) * ALIGNMENT for size in sizes.values()), initial=0)

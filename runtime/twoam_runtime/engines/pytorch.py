@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from twoam.bundle import CHECKPOINT, Bundle
 from twoam.errors import TwoamError
-from twoam.graphs import HOST_INPUTS, HOST_OUTPUT, Pass
+from twoam.graphs import HOST_OUTPUT, Pass
 from twoam.messages import Array
 from twoam_model.checkpoint import Checkpoint
-from twoam_model.families.qwen_flow.stages import StageModule, cut, to_array, to_tensor
+from twoam_model.stages import StageModule, to_array, to_tensor
 from twoam_runtime.engines.memory import MARKS, HostMemory, Step, between_marks, stage_times
 
 _RUNS_BEFORE_CAPTURE = 3
@@ -29,8 +30,12 @@ class TorchEngine:
             )
         if threads:
             torch.set_num_threads(threads)
-        model = Checkpoint.load(bundle.path(CHECKPOINT)).model().requires_grad_(False).to(manifest.device)
-        program, self._stages = cut(model, manifest.spec, manifest.program.buffers["hidden_0"].dtype)
+        checkpoint, dtype = (
+            Checkpoint.load(bundle.path(CHECKPOINT)),
+            manifest.program.buffers[manifest.program.text].dtype,
+        )
+        model = checkpoint.model().requires_grad_(False).to(manifest.device)
+        program, self._stages = checkpoint.family.cut(model, manifest.spec, dtype)
         memory = HostMemory(program)
         self._buffers = {name: to_tensor(array).to(manifest.device) for name, array in memory.host.items()}
         self.host: Mapping[str, Array] = memory.host
@@ -40,11 +45,11 @@ class TorchEngine:
             self._runs = {work: functools.partial(memory.run, self._steps(work)) for work in program.passes()}
             return
         self.description = f"torch {torch.__version__} on {torch.cuda.get_device_name()}"
-        shared = [name for name in (*HOST_INPUTS, HOST_OUTPUT) if name in memory.host]
+        shared = [*program.host_inputs, HOST_OUTPUT]
         self._pinned = {name: to_tensor(memory.host[name]).pin_memory() for name in shared}
         self.host = {name: to_array(tensor) for name, tensor in self._pinned.items()}
         # Blocks of one kind share their compiled code, so this takes seconds where the whole model takes minutes.
-        for block in (*model.vision.blocks, *model.language.layers, *model.expert.blocks):
+        for block in checkpoint.family.blocks(model):
             block.compile(fullgraph=True, dynamic=False)
         pool = torch.cuda.graph_pool_handle()
         with torch._dynamo.config.patch(recompile_limit=8 * len(program.passes())):
@@ -55,11 +60,11 @@ class TorchEngine:
 
     def close(self) -> None:
         self._runs.clear()
-        self._stages.clear()
+        self._stages = []
 
     def _steps(self, work: Pass) -> list[Step]:
         @torch.no_grad()
-        def step(stage: StageModule) -> None:
+        def step(stage: StageModule[Any]) -> None:
             outputs = stage(*work.windows(stage.graph.inputs, self._buffers).values())
             torch._foreach_copy_(list(work.windows(stage.graph.outputs, self._buffers).values()), list(outputs))
 

@@ -35,8 +35,8 @@ def logger() -> Any:
 
 
 def profile_of(graph: Graph, work: Pass) -> int:
-    """The language graphs have a second optimisation profile, for a command on top of views that are done."""
-    return int(graph.stage == "language" and work.start > 0)
+    """A graph with a past has a second optimisation profile, for a command on top of views that are done."""
+    return int(work.start > 0 and any(port.rows == "past" for port in graph.inputs))
 
 
 def build(bundle: Bundle, sm: int | None = None) -> list[Path]:

@@ -1,15 +1,9 @@
 """The sizes of an Action Model. The defaults are Qwen3-VL-4B with a 16-block expert."""
 
-from typing import Annotated
-
-from msgspec import Meta
-
 from twoam.codec import ACTION_FEATURES, STATE_FEATURES
 from twoam.config import Settings
 from twoam.errors import InputError
-
-Size = Annotated[int, Meta(ge=1, le=1 << 20)]
-Index = Annotated[int, Meta(ge=0, le=1 << 20)]
+from twoam_model.family import Index, Size
 
 
 class VisionConfig(Settings, frozen=True, kw_only=True):

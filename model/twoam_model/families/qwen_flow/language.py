@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from twoam.graphs import MASKED
 from twoam.messages import Array
-from twoam.prompt import VIEWS
 from twoam_model import layers
 from twoam_model.families.qwen_flow.config import LanguageConfig
 from twoam_model.layers import RMSNorm
@@ -73,9 +72,9 @@ class LanguageModel(nn.Module):
         return outputs
 
 
-def view_starts(is_image: Array) -> list[int]:
+def view_starts(is_image: Array, views: int) -> list[int]:
     """The index of each view's first token."""
-    return is_image.nonzero()[0].reshape(VIEWS, -1)[:, 0].tolist()
+    return is_image.nonzero()[0].reshape(views, -1)[:, 0].tolist()
 
 
 def token_positions(starts: Sequence[int], grid: tuple[int, int], length: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The whole Action Model: two views, a command and the robot's state to a chunk of normalised actions."""
+"""The whole Action Model: its views, a command and the robot's state to a chunk of normalised actions."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from twoam.codec import Codec
+from twoam.errors import InputError
 from twoam.graphs import MASKED
-from twoam.prompt import VIEWS, PromptEncoder
+from twoam.prompt import PromptEncoder
 from twoam.spec import Spec
 from twoam_model.families.qwen_flow.config import ModelConfig
 from twoam_model.families.qwen_flow.expert import Expert, Memory
@@ -17,7 +19,7 @@ from twoam_model.families.qwen_flow.vision import Stem, VisionTower
 
 class Inputs(NamedTuple):
     pixels: Tensor
-    """uint8 [batch, 2, height, width, 3], from `twoam.images.encode_view`."""
+    """uint8 [batch, views, height, width, 3], from `twoam.images.encode_view`."""
     ids: Tensor
     """int64 [batch, tokens], from `PromptEncoder.encode`, padded on the right with any id."""
     lengths: Tensor
@@ -31,8 +33,9 @@ class ActionModel(nn.Module):
 
     def __init__(self, config: ModelConfig, spec: Spec, prompt: PromptEncoder) -> None:
         super().__init__()
+        _check(config, spec)
         self.config = config
-        self.view_tokens, self._starts = len(prompt.view_ids), view_starts(prompt.is_image)
+        self.view_tokens, self._starts = len(prompt.view_ids), view_starts(prompt.is_image, len(spec.views))
         length = self.view_tokens + max(spec.prompt.buckets)
         self.vision = VisionTower(config.vision, spec.contract.image_size, config.language.width)
         positions = token_positions(self._starts, self.vision.grid, length)
@@ -51,7 +54,9 @@ class ActionModel(nn.Module):
 
         def place(images: Tensor, around: Tensor) -> Tensor:
             pieces, done = [], 0
-            for start, view in zip(self._starts, images.unflatten(0, (batch, VIEWS)).unbind(1), strict=True):
+            for start, view in zip(
+                self._starts, images.unflatten(0, (batch, len(self._starts))).unbind(1), strict=True
+            ):
                 pieces += [around[:, done:start], view]
                 done = start + view.shape[1]
             return torch.cat([*pieces, around[:, done:]], dim=1)
@@ -86,3 +91,19 @@ class ActionModel(nn.Module):
         memory = self.read(self.backbone(inputs.pixels, inputs.ids), inputs)
         pin = torch.zeros_like(start[..., :1]) if pin is None else pin
         return self.expert.flow(start, pin, memory, self.expert.schedule())[0]
+
+
+def _check(config: ModelConfig, spec: Spec) -> None:
+    expert = config.expert
+    agreements = {
+        "horizon": (expert.horizon, spec.contract.horizon),
+        "action width": (expert.action_dim, Codec(spec).action_width),
+        "view grid": (config.vision.grid(spec.contract.image_size), spec.prompt.view_grid),
+    }
+    for name, (in_model, in_spec) in agreements.items():
+        if in_model != in_spec:
+            raise InputError(f"the model's {name} is {in_model}, but its description says {in_spec}")
+    if (expert.state_dim or spec.prompt.state_as_text) and spec.state_stats is None:
+        raise InputError("the model takes the robot's state, but its state statistics are missing")
+    if expert.state_dim not in (None, state_width := Codec(spec).state_width):
+        raise InputError(f"the model's state has {expert.state_dim} dimensions, not {state_width}")

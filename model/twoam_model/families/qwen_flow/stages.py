@@ -2,41 +2,20 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from twoam.graphs import Buffer, DType, Graph, Port, Program, numpy_dtype
-from twoam.messages import Array
-from twoam.prompt import VIEWS
+from twoam.graphs import Buffer, DType, Graph, Port, Program
+from twoam.images import pixel_buffer
 from twoam.spec import Spec
 from twoam_model.families.qwen_flow.expert import Timing
 from twoam_model.families.qwen_flow.model import ActionModel
 from twoam_model.families.qwen_flow.vision import Stem
 from twoam_model.layers import weights_as
-
-MAX_PART_PARAMETERS = 620_000_000
-"""TensorRT needs three times a graph's weights to build it, so the language model is cut into parts."""
-
-TORCH_DTYPES: dict[DType, torch.dtype] = {"uint8": torch.uint8, "float32": torch.float32, "bfloat16": torch.bfloat16}
+from twoam_model.stages import TORCH_DTYPES, StageModule, assemble, parts
 
 
-class StageModule(nn.Module):
-    """`forward` takes the tensors of `graph.inputs` and returns those of `graph.outputs`."""
-
-    def __init__(self, model: ActionModel, graph: Graph) -> None:
-        super().__init__()
-        self.model, self.graph = model, graph
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = self.compute({port.name: tensor for port, tensor in zip(self.graph.inputs, tensors, strict=True)})
-        return tuple(results[port.name] for port in self.graph.outputs)
-
-    def compute(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        raise NotImplementedError
-
-
-class VisionStage(StageModule):
+class VisionStage(StageModule[ActionModel]):
     def __init__(self, model: ActionModel, dtype: torch.dtype) -> None:
         outputs = (Port(name, "views") for name in ["hidden_0", *_deepstack(model)])
         super().__init__(model, Graph("vision", "vision", (Port("pixels"),), tuple(outputs)))
@@ -50,7 +29,7 @@ class VisionStage(StageModule):
         return {port.name: tensor.squeeze(0) for port, tensor in zip(self.graph.outputs, rows, strict=False)}
 
 
-class LanguageStage(StageModule):
+class LanguageStage(StageModule[ActionModel]):
     def __init__(self, model: ActionModel, layers: range) -> None:
         cache = [f"{kind}_{layer}" for layer in layers for kind in ("keys", "values")]
         inputs = [Port(f"hidden_{layers[0]}", "new"), *(Port(name, "past") for name in cache)]
@@ -72,7 +51,7 @@ class LanguageStage(StageModule):
         return {port.name: results[port.name].squeeze(0) for port in self.graph.outputs}
 
 
-class ExpertStage(StageModule):
+class ExpertStage(StageModule[ActionModel]):
     def __init__(self, model: ActionModel, dtype: torch.dtype) -> None:
         self.taps = {layer: f"hidden_{layer + 1}" for layer in model.config.taps.values()}
         inputs = [Port(name, "prompt") for name in [*self.taps.values(), "padding"]]
@@ -95,17 +74,13 @@ class ExpertStage(StageModule):
         return {"actions": actions, "velocities": torch.cat(velocities)}
 
 
-def cut(model: ActionModel, spec: Spec, dtype: DType) -> tuple[Program, list[StageModule]]:
+def cut(model: ActionModel, spec: Spec, dtype: DType) -> tuple[Program, list[StageModule[ActionModel]]]:
     """The program that runs `model` with `dtype` activations, and the module behind each of its graphs."""
-    depth = len(model.language.layers)
-    size = max(1, MAX_PART_PARAMETERS // sum(weight.numel() for weight in model.language.layers[0].parameters()))
-    parts = [LanguageStage(model, range(first, min(first + size, depth))) for first in range(0, depth, size)]
-    stages = [VisionStage(model, TORCH_DTYPES[dtype]), *parts, ExpertStage(model, TORCH_DTYPES[dtype])]
-
-    lengths = tuple(model.view_tokens + bucket for bucket in sorted(spec.prompt.buckets))
-    language, expert, tokens = model.config.language, model.config.expert, lengths[-1]
+    cuts = [LanguageStage(model, layers) for layers in parts(model.language.layers)]
+    stages = [VisionStage(model, TORCH_DTYPES[dtype]), *cuts, ExpertStage(model, TORCH_DTYPES[dtype])]
+    language, expert, tokens = model.config.language, model.config.expert, model.view_tokens + max(spec.prompt.buckets)
     kinds = {
-        "pixels": Buffer((VIEWS, *spec.contract.image_size, 3), "uint8"),
+        "pixels": pixel_buffer(spec),
         **dict.fromkeys(["hidden", "deepstack"], Buffer((tokens, language.width), dtype)),
         **dict.fromkeys(["keys", "values"], Buffer((tokens, language.kv_heads, language.head_dim), dtype)),
         "padding": Buffer((tokens,), "float32"),
@@ -114,23 +89,7 @@ def cut(model: ActionModel, spec: Spec, dtype: DType) -> tuple[Program, list[Sta
         "pin": Buffer((1, expert.horizon, 1), "float32"),
         "velocities": Buffer((expert.flow_steps, expert.horizon, expert.action_dim), "float32"),
     }
-    graphs = tuple(stage.graph for stage in stages)
-    names = [port.buffer for graph in graphs for port in graph.inputs + graph.outputs]
-    return Program({name: kinds[name.partition("_")[0]] for name in names}, graphs, model.view_tokens, lengths), stages
-
-
-def to_tensor(array: Array) -> Tensor:
-    """A tensor on the array's memory. Neither numpy nor torch knows the other's bfloat16."""
-    if array.dtype == numpy_dtype("bfloat16"):
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
-def to_array(tensor: Tensor) -> Array:
-    """The inverse of `to_tensor`."""
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
-    return tensor.detach().numpy()
+    return assemble(stages, kinds, model.view_tokens, spec, text="hidden_0"), stages
 
 
 def _deepstack(model: ActionModel) -> list[str]:

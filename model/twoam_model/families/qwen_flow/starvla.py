@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,9 +14,9 @@ from twoam.embodiment import Numbers
 from twoam.errors import InputError
 from twoam.libero import BINARY_DELTAS
 from twoam.spec import Contract, PromptSpec, Spec, Stats
-from twoam_model.checkpoint import Checkpoint
 from twoam_model.families.qwen_flow.config import ExpertConfig, ModelConfig
 from twoam_model.families.qwen_flow.qwen import Qwen
+from twoam_model.family import Contents
 from twoam_model.weights import Source
 
 Conventions = Literal["libero", "raw"]
@@ -26,13 +27,13 @@ _BLOCKS = f"{_DIT}transformer_blocks."
 _LIBERO_IMAGE_SIZE = (224, 224)
 
 
-def is_starvla(content: dict[str, Any]) -> bool:
+def is_starvla(content: Mapping[str, Any]) -> bool:
     return any(key.startswith(_BACKBONE) for key in content)
 
 
 def import_starvla(
     path: Path, content: dict[str, Any], conventions: Conventions | None, backbone: str | None = None
-) -> Checkpoint:
+) -> Contents:
     """`content` is the file at `path`, which lies in the `checkpoints` folder of a StarVLA run."""
     if conventions is None:
         raise InputError(
@@ -80,9 +81,7 @@ def import_starvla(
         mirror_images=libero,
         resize_via=via,
     )
-    checkpoint = Checkpoint(config, spec, qwen.tokenizer, weights)
-    checkpoint.model(f"{path} with the backbone {qwen.name}")
-    return checkpoint
+    return Contents(config, spec, qwen.tokenizer, weights)
 
 
 def _read(path: Path) -> Any:

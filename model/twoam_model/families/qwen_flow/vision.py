@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from twoam_model import layers
 from twoam_model.families.qwen_flow.config import VisionConfig
-from twoam_model.layers import LayerNorm, Mlp
+from twoam_model.layers import MID_GREY, LayerNorm, Mlp
 
-MID_GREY = 127.5
 NORM_EPS = 1e-6
 ROPE_THETA = 10_000.0
 
