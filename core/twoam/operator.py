@@ -10,8 +10,19 @@ from twoam.wire.address import free_port
 
 TOKEN_VARIABLE = "TWOAM_CONSOLE_TOKEN"
 
-Button = Literal["hold", "resume", "reset", "home"]
-"""`resume` also arms a run that started held. `reset` clears a latched fault and starts a new episode."""
+Button = Literal["hold", "resume", "clear", "reset", "home"]
+"""`resume` also arms a run that started held. `clear` clears a latched fault, and `reset` also starts a new episode."""
+Override = Command | Literal["wait"]
+"""`wait` follows a command that has been carried out: the arm is still the operator's, and has nothing to do."""
+Mode = Literal["moving", "waiting", "held", "done", "ended", "fault"]
+"""`waiting` ends by itself. `held`, `fault` and `ended`, which is a simulator's horizon, wait for the operator."""
+
+
+class LogLine(Message, frozen=True):
+    time_s: float
+    """Since the Unix epoch."""
+    kind: str
+    text: str
 
 
 class Status(Message, frozen=True, tag=True):
@@ -20,15 +31,23 @@ class Status(Message, frozen=True, tag=True):
     instruction: str
     views: dict[str, Array]
     """By camera. The first is the agent view."""
-    mode: Literal["moving", "waiting", "held", "done", "fault"]
-    """`waiting` waits for an input and ends by itself; `held` and `fault` wait for the operator."""
+    mode: Mode | Literal["still", "over"]
+    """`still`: chunks are playing, and the arm does not move. `over`: the run has ended, and no status follows."""
     reason: str = ""
     """Why the arm is not moving."""
+    mode_s: float = 0.0
+    """How long the mode and its reason have lasted."""
+    stale_s: dict[str, float] = {}
+    """The age of each view whose camera has stopped."""
+    result: str | None = None
+    """A simulator's account of the episode so far."""
     command: Command | None = None
     overruled: bool = False
     memory: tuple[str, ...] = ()
-    events: tuple[str, ...] = ()
-    """The latest faults and limits, oldest first."""
+    events: tuple[LogLine, ...] = ()
+    """The latest, oldest first."""
+    limited: str = ""
+    """How many ticks each of the guard's limits has changed."""
     rate_hz: float = 0.0
     policy_ms: float | None = None
     agent_ms: float | None = None
@@ -43,10 +62,14 @@ class Status(Message, frozen=True, tag=True):
 class OperatorInput(Message, frozen=True, tag=True):
     buttons: tuple[Button, ...] = ()
     """Presses since the last reply, in order."""
-    override: Command | None = None
+    override: Override | None = None
     """Overrules the Agent for as long as replies repeat it."""
     corrected_count: Repetitions | None = None
     """The repetitions that are really done. It is sent once, like a press."""
+    lost: str | None = None
+    """Why an override has ended without being handed back. It is sent once, and holds the arm."""
+    watching: bool = False
+    """A tab is open."""
 
 
 @dataclass(frozen=True)

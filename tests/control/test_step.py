@@ -11,9 +11,10 @@ import pytest
 from support.rig import GO, START, Rig, Says, Scripted, along_y
 from twoam import Command
 from twoam.errors import TwoamError
-from twoam.steering import Decision
+from twoam.steering import Count, Decision
 from twoam.wire import Unreachable
 from twoam_runtime import control
+from twoam_runtime.control.rules import Pacing
 from twoam_runtime.recording.format import Step, encode_step
 from twoam_runtime.workers import ThreadWorker
 
@@ -194,6 +195,51 @@ def test_a_real_fault_stops_the_arm_and_latches_until_reset_and_resume(spoil, ca
     np.testing.assert_array_equal(rig.arm.sent[sent], START)
 
 
+def test_clearing_a_fault_keeps_the_episode_and_the_grip_and_leaves_hardware_held():
+    rig = Rig(Scripted(lambda state: along_y(np.r_[state[:7], 1])), Says(count=Count(3, 5)), start_held=True)
+    rig.run(20, press=["resume", "clear"])
+    assert rig.events("notice") == ["there is no fault to clear"] and rig.arm.calls == []
+    rig.arm.fault, rig.arm.state[7] = "cartesian_reflex", 0.25
+    assert rig.run(3)[-1].mode == "fault"
+    sent = len(rig.arm.sent)
+    assert rig.run(50, press=["clear"])[-1].mode == "held"
+    assert rig.arm.calls == ["stop", "recover"] and len(rig.arm.sent) == sent
+    assert rig.loop.state.steering.count == Count(3, 5)
+    outputs = rig.run(5, press=["resume"])
+    assert (outputs[0].command, outputs[0].target[7], outputs[-1].mode) == (None, 1, "moving")
+    assert {view.episode for view in rig.agent.views} == {"run-1"}
+
+
+def test_a_fault_whose_cause_is_still_there_latches_again():
+    rig = moving_rig()
+    rig.arm.fault, rig.arm.recover = "the user stop is pressed", lambda: None
+    rig.run(2)
+    sent = len(rig.arm.sent)
+    assert rig.run(5, press=["clear", "resume"])[-1].mode == "fault"
+    assert len(rig.events("fault")) == 2 and len(rig.arm.sent) == sent
+
+
+def hang(rig):
+    rig.agent_s = 1e9
+
+
+def keep_failing(rig):
+    rig.agent.error = TwoamError("the VLM answered 500")
+
+
+@pytest.mark.parametrize("spoil", [hang, keep_failing, lambda rig: rig.outages.update(agent="the Agent was killed")])
+def test_in_lockstep_the_operator_is_obeyed_whatever_befalls_the_agent(spoil):
+    rig = Rig(Scripted(lambda state: along_y(state, 1e-4)), agent_s=lambda: rig.agent_s, pacing=Pacing(lockstep=True))
+    rig.agent_s = 0
+    rig.run(10)
+    spoil(rig)
+    waiting = rig.run(11)[-1]
+    assert (waiting.mode, waiting.paused) == ("waiting", True) and "the Agent" in waiting.reason
+    rig.override, sent = POINTED, len(rig.arm.sent)
+    rig.run(170)
+    assert len(rig.arm.sent) - sent == 160 and rig.policy.requests[-1][1] == POINTED and not rig.events("fault")
+
+
 def test_hardware_starts_held_and_is_held_again_after_a_reset():
     rig = Rig(start_held=True)
     assert rig.run(50)[-1].mode == "held" and not (rig.arm.sent or rig.agent.views or rig.policy.requests)
@@ -226,7 +272,9 @@ def test_the_loop_ticks_on_while_the_arm_homes_and_hold_interrupts_it():
     with closing(ThreadWorker("routines")) as routines:
         rig = Rig(start_held=True, routines=routines)
         rig.arm.home, rig.arm.stop = lambda: rig.arm.calls.append("home") or stopped.wait(60), stopped.set
-        assert {output.reason for output in rig.run(20, press=["home", "home", "resume"])} == {"resetting or homing"}
+        assert {output.reason for output in rig.run(20, press=["home", "home", "resume"])} == {
+            "recovering, resetting or homing"
+        }
         rig.run(press=["hold"])
         assert stopped.is_set()
         while rig.run()[0].reason != "waiting for the operator to resume":

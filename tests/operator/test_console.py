@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import subprocess
@@ -13,7 +14,8 @@ from msgspec.structs import replace
 
 from support.browser import click_point, console_page
 from twoam import Command, TwoamError
-from twoam.operator import ConsoleAccess, OperatorInput, Status
+from twoam.operator import ConsoleAccess, LogLine, OperatorInput, Status
+from twoam.steering import Count
 from twoam.wire import Client, WireError
 from twoam_runtime.operator.console.relay import Relay
 from twoam_runtime.operator.console.web import PageServer
@@ -76,29 +78,60 @@ def test_an_override_lasts_while_the_page_is_open_and_then_holds_the_arm(relay, 
     relay.overrule("e", GO)
     for clock.now in range(10):
         relay.snapshot(0, 0)
-        assert relay.exchange(STATUS) == OperatorInput((), GO)
+        assert relay.exchange(STATUS) == OperatorInput((), GO, watching=True)
     clock.now += 4
-    assert relay.exchange(STATUS) == OperatorInput(("hold",))
+    assert relay.exchange(STATUS) == OperatorInput(lost="the console's tab closed while it was commanding the arm")
 
 
 def test_an_override_ends_with_its_episode(relay):
     relay.overrule("e", GO)
-    assert relay.exchange(replace(STATUS, episode="next")) == OperatorInput()
+    assert relay.exchange(replace(STATUS, episode="next")).override is None
     with pytest.raises(TwoamError, match="new episode"):
         relay.overrule("e", GO)
 
 
 def test_a_restarted_console_does_not_hand_back_to_the_agent():
-    assert Relay().exchange(replace(STATUS, overruled=True)) == OperatorInput(("hold",))
+    assert "the console restarted" in Relay().exchange(replace(STATUS, overruled=True)).lost
 
 
-def test_two_clicked_points_become_a_pick_and_then_a_place(relay):
-    def after(height_m, closure):
-        return relay.exchange(replace(STATUS, state=np.array([0, 0, height_m, 1, 0, 0, 0, closure]))).override
+@pytest.fixture
+def after(relay):
+    """The override once the hand has spent `ticks` at this height and closure."""
+    frames = itertools.count()
 
+    def after(height_m, closure, ticks=1, mode="moving"):
+        status = replace(STATUS, mode=mode, state=np.array([0, 0, height_m, 1, 0, 0, 0, closure]))
+        return [relay.exchange(replace(status, frame=next(frames))) for _ in range(ticks)][-1].override
+
+    return after
+
+
+@pytest.mark.parametrize("mode", ["held", "waiting", "still", "moving"])
+def test_a_grip_that_lasts_and_lifts_nothing_stays_a_pick(relay, after, mode):
+    relay.overrule("e", Command(grasp=(1, 2), place=(3, 4)))
+    assert {after(0.02, 0), after(0.02, 0.5), after(0.02, 0.9, 300, mode), after(0.03, 0.9)} == {Command(grasp=(1, 2))}
+    assert after(0.06, 0.9, 40) == Command(place=(3, 4))
+
+
+def test_a_count_that_cannot_be_is_refused_and_one_that_had_to_wait_is_dropped(relay, clock):
+    with pytest.raises(TwoamError, match="keeps no count"):
+        relay.correct_count("e", 1)
+    relay.exchange(counted := replace(STATUS, count=Count(1, 5)))
+    for episode, done, message in (("e", 6, "only 5"), ("old", 2, "new episode")):
+        with pytest.raises(TwoamError, match=message):
+            relay.correct_count(episode, done)
+    relay.correct_count("e", 0)
+    assert [relay.exchange(counted).corrected_count for _ in range(2)] == [0, None]
+    relay.correct_count("e", 2)
+    clock.now = 2
+    assert relay.exchange(counted).corrected_count is None
+
+
+def test_two_clicked_points_become_a_pick_and_a_place_and_then_end(relay, after):
     relay.overrule("e", Command(grasp=(1, 2), place=(3, 4)))
     assert {after(0.3, 0), after(0.02, 0), after(0.2, 0), after(0.02, 0.9)} == {Command(grasp=(1, 2))}
-    assert {after(0.12, 0.9), after(0.02, 0)} == {Command(place=(3, 4))}
+    assert {after(0.12, 0.9), after(0.02, 0.9, 100), after(0.02, 0, 15)} == {Command(place=(3, 4))}
+    assert after(0.02, 0, 10) == "wait"
     relay.overrule("e", worded := Command("slide it", (1, 2), (3, 4)))
     assert {after(0.02, 0.9), after(0.2, 0.9)} == {worded}
 
@@ -183,7 +216,12 @@ class Runtime(threading.Thread):
 def test_the_page_in_a_browser():
     markup = "<img src=x onerror=alert(1)><b>bold</b>"
     runtime = Runtime(f"tcp://127.0.0.1:{ConsoleAccess().port}")
-    texts = {"instruction": markup, "reason": markup, "memory": (markup, f"[>] {markup}"), "events": (markup,)}
+    texts = {
+        "instruction": markup,
+        "reason": markup,
+        "memory": (markup, f"[>] {markup}"),
+        "events": (LogLine(0, "notice", markup),),
+    }
     runtime.status = replace(STATUS, command=Command(markup, move=(250, 750)), **texts)
     runtime.start()
     with runtime.console() as first, console_page(runtime.access.url) as page:
@@ -211,4 +249,4 @@ def test_the_page_in_a_browser():
             page.keyboard.press("Escape")
             runtime.wait_for(lambda: runtime.buttons == ["resume", "hold"])
             runtime.over.set()
-            page.wait_for_selector("#banner:has-text('The runtime has stopped answering')")
+            page.wait_for_selector("#reason:has-text('The runtime has stopped answering')")

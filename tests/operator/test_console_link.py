@@ -26,7 +26,7 @@ def console(monkeypatch):
         thread = threading.Thread(target=server.serve, args=[lambda status: fake.shown.append(status) or fake.answer])
         thread.start()
         with closing(console_link.ConsoleLink(fake, server.address, "task", Rig().rules, 0)) as link:
-            operator = OperatorStation(lambda _: None, None, link, {})
+            operator = OperatorStation(Rig().rules, lambda _: None, None, link, {})
             fake.rig = Rig(watchers=[operator.watch], operator=operator.listen)
             yield fake
         server.stop()
@@ -51,4 +51,6 @@ def test_an_override_lasts_as_long_as_the_console_repeats_it(console):
 def test_losing_the_console_during_an_override_holds_the_arm(console):
     run_until(console.rig, lambda outputs: outputs.command == MINE)
     console.outage = "the console has exited"
-    assert run_until(console.rig, lambda outputs: outputs.command != MINE).mode == "held"
+    outputs = run_until(console.rig, lambda outputs: outputs.command != MINE)
+    assert (outputs.mode, outputs.reason) == ("held", "the console failed while it was commanding the arm")
+    assert console.rig.events("hold")[-1] == outputs.reason and not console.rig.events("operator")

@@ -3,12 +3,11 @@
 from typing import Literal
 
 from twoam.messages import Array, Chunk, Command, Message
-from twoam.operator import Button
+from twoam.operator import Button, Mode, Override
 from twoam.steering import Decision
 
 Peer = Literal["policy", "agent"]
-Routine = Literal["reset", "home"]
-Mode = Literal["moving", "waiting", "held", "done", "fault"]
+Routine = Literal["clear", "reset", "home"]
 
 
 class Failure(Message, frozen=True):
@@ -28,7 +27,9 @@ class Inputs(Message, frozen=True, kw_only=True):
     """When each camera last captured."""
     robot_fault: str | None = None
     robot_busy: bool = False
-    """A reset or homing is under way."""
+    """A routine is under way."""
+    finished: bool = False
+    """A simulator's episode has reached its horizon."""
     chunk: Chunk | None = None
     decision: Decision | None = None
     failures: dict[Peer, Failure] = {}
@@ -36,7 +37,9 @@ class Inputs(Message, frozen=True, kw_only=True):
     outages: dict[Peer, str] = {}
     """Peers that are known to be down, for as long as they are."""
     buttons: tuple[Button, ...] = ()
-    override: Command | None = None
+    override: Override | None = None
+    operator_lost: str | None = None
+    """Why an override has just ended without being handed back."""
     corrected_count: int | None = None
 
 
@@ -72,6 +75,11 @@ class Outputs(Message, frozen=True, kw_only=True):
     routines: tuple[Routine, ...] = ()
     events: tuple[Event, ...] = ()
 
+    @property
+    def awaits_answer(self) -> bool:
+        """The pause that lockstep makes for each round and chunk. Version 1 called it `moving`."""
+        return self.paused and self.mode in ("moving", "waiting")
+
 
 class Record(Message, frozen=True, kw_only=True):
     """One call of the step, and how long things took."""
@@ -84,3 +92,7 @@ class Record(Message, frozen=True, kw_only=True):
     policy_ms: float | None = None
     """The round trip of `inputs.chunk`."""
     agent_ms: float | None = None
+    wall_s: float | None = None
+    """The machine's time since the loop began. In lockstep it is the only one that passes during a pause."""
+    result: str | None = None
+    """A simulator's account of the episode so far."""

@@ -7,11 +7,11 @@ import msgspec
 from msgspec.structs import replace
 
 from twoam.messages import Array, Command
-from twoam.operator import Button
+from twoam.operator import Button, Mode, Override
 from twoam_runtime.control import guard
 from twoam_runtime.control.rules import Rules
 from twoam_runtime.control.schedule import Schedule
-from twoam_runtime.control.signals import ChunkRequest, Event, Inputs, Mode, Outputs, Peer, Routine
+from twoam_runtime.control.signals import ChunkRequest, Event, Inputs, Outputs, Peer, Routine
 from twoam_runtime.control.steering import Round, Steering, for_policy
 
 RETRY_S: dict[Peer, float] = {"policy": 0.25, "agent": 1.0}
@@ -35,6 +35,8 @@ class State(msgspec.Struct, kw_only=True):
     tick: int = 0
     time_s: float = 0.0
     held: bool
+    held_for: str | None = None
+    """The cause of a hold that the operator did not ask for."""
     fault: str | None = None
     reason: str = ""
     steering: Steering = Steering()
@@ -43,7 +45,7 @@ class State(msgspec.Struct, kw_only=True):
     """None while the arm is stopped."""
     grips: tuple[float, ...] | None = None
     """The grippers' last targets. They outlive a stop: a hand that is closed on an object measures as half open."""
-    intent: Command | str | None = None
+    intent: Override | str | None = None
     """What the last chunk was asked for, leaving out the Agent's points, which shift on every round."""
     troubles: dict[Peer, Trouble] = {}
     told_about_hints: bool = False
@@ -75,17 +77,30 @@ class _Tick:
 
     @property
     def stopped(self) -> bool:
-        return self.state.held or self.state.fault is not None or self.busy
+        return self.state.held or self.state.fault is not None or self.busy or self.ended
+
+    @property
+    def ended(self) -> bool:
+        """The operator's own commands know no horizon."""
+        return self.inputs.finished and self.rules.has_agent and not isinstance(self.inputs.override, Command)
+
+    def paces(self, peer: Peer) -> bool:
+        """Whether the world waits for this peer. An operator who overrules the Agent may do so because it hangs."""
+        overruled = peer == "agent" and self.inputs.override is not None and self.rules.version > 1
+        return self.rules.pacing.lockstep and not overruled
 
     def run(self) -> Outputs:
         rules, state, inputs = self.rules, self.state, self.inputs
+        if inputs.operator_lost is not None:  # The Agent was overruled for a reason, so it does not take over.
+            state.held, state.held_for = True, inputs.operator_lost
+            self.events.append(Event("hold", inputs.operator_lost))
         for button in inputs.buttons:
             self.press(button)
         self.receive()
         if inputs.corrected_count is not None:
             state.steering = state.steering.corrected(inputs.corrected_count)
             self.events.append(Event("operator", f"corrected the count to {inputs.corrected_count}"))
-        if not self.busy:  # A reset or homing is about to change what the robot reported.
+        if not self.busy:  # A routine is about to change what the robot reported.
             self.check_robot()
 
         command = self.choose_command()
@@ -107,10 +122,12 @@ class _Tick:
             state.motion = None
 
         starved = not paused and wanted is None and state.schedule.actions is not None
-        mode, reason = self.describe(obstacle, moving=wanted is not None or (paused and obstacle is None))
-        if reason != state.reason and (not paused or inputs.outages):  # A pause for an answer is no news.
+        moving = wanted is not None or (rules.version == 1 and paused and obstacle is None)
+        mode, reason = self.describe(obstacle, moving)
+        is_news = not paused or inputs.outages or self.stopped or inputs.override == "wait"  # Unlike a usual pause.
+        if reason != state.reason and is_news:
             state.reason = reason
-            if mode in ("waiting", "done"):
+            if mode in ("waiting", "done", "ended"):
                 self.events.append(Event("hold", reason))
         outputs = Outputs(
             episode=self.episode,
@@ -135,18 +152,25 @@ class _Tick:
     def press(self, button: Button) -> None:
         state = self.state
         if state.fault is not None and button in ("resume", "home"):
-            self.events.append(Event("notice", f"{button} is refused until the fault is reset"))
+            self.events.append(Event("notice", f"{button} is refused until the fault is cleared"))
+            return
+        if state.fault is None and button == "clear":
+            self.events.append(Event("notice", "there is no fault to clear"))
             return
         self.events.append(Event("operator", button))
+        state.held_for = None
+        if button in ("clear", "reset"):
+            state.fault, state.held, state.troubles = None, state.held or self.rules.start_held, {}
+        else:
+            state.held = button != "resume"
         if button == "reset":
             state.episode += 1
-            state.fault, state.held, state.troubles = None, state.held or self.rules.start_held, {}
             state.steering = state.steering.for_next_episode()
             if self.rules.reset_opens_gripper:
                 state.grips = None
-        else:
-            state.held = button != "resume"
-        if button in ("reset", "home"):
+        elif button == "clear" and not state.steering.done:
+            state.steering = state.steering.forgotten()  # Whatever caused the fault may have changed the scene.
+        if button in ("clear", "reset", "home"):
             self.routines.append(button)
 
     def latch(self, fault: str | None) -> None:
@@ -187,7 +211,7 @@ class _Tick:
         state.troubles = {**state.troubles, peer: trouble}
         if text not in (state.fault, last and last.text):
             self.events.append(Event("notice", text))
-        if self.rules.pacing.lockstep and trouble.count >= LOCKSTEP_ATTEMPTS:
+        if self.paces(peer) and trouble.count >= LOCKSTEP_ATTEMPTS:
             self.latch(text)
 
     def forgive(self, peer: Peer) -> None:
@@ -206,6 +230,8 @@ class _Tick:
 
     def choose_command(self) -> Command | str:
         rules, state, inputs = self.rules, self.state, self.inputs
+        if inputs.override == "wait":
+            return "the operator's command has been carried out"
         given = inputs.override or state.steering.in_force(inputs.now_s, rules)
         if isinstance(given, str):
             trouble = None if state.steering.done else state.troubles.get("agent")
@@ -217,7 +243,7 @@ class _Tick:
 
     def may_ask(self, peer: Peer) -> bool:
         trouble = self.state.troubles.get(peer)
-        waited_s = math.inf if trouble is None or self.rules.pacing.lockstep else self.inputs.now_s - trouble.time_s
+        waited_s = math.inf if trouble is None or self.paces(peer) else self.inputs.now_s - trouble.time_s
         return peer not in self.inputs.outages and waited_s >= RETRY_S[peer]
 
     def ask_agent(self, has_work: bool) -> bool:
@@ -243,8 +269,9 @@ class _Tick:
 
     def world_must_wait(self, has_work: bool) -> bool:
         state = self.state
-        asking = state.schedule.pending is not None or state.steering.pending is not None
-        return self.stopped or asking or bool(self.inputs.outages) or (has_work and state.schedule.remaining == 0)
+        asking = state.schedule.pending is not None or (state.steering.pending is not None and self.paces("agent"))
+        idle = self.stopped or self.inputs.override == "wait" or any(map(self.paces, self.inputs.outages))
+        return idle or asking or (has_work and state.schedule.remaining == 0)
 
     def move(self) -> tuple[Array | None, tuple[str, ...]]:
         rules, state = self.rules, self.state
@@ -262,10 +289,16 @@ class _Tick:
         state = self.state
         if state.fault is not None:
             return "fault", state.fault
-        if self.stopped:
-            return "held", "resetting or homing" if self.busy else "waiting for the operator to resume"
+        if self.busy:
+            return "held", "recovering, resetting or homing"
+        if self.ended:
+            return "ended", "the episode has reached its horizon"
+        if state.held:
+            return "held", state.held_for or "waiting for the operator to resume"
         if moving:
             return "moving", ""
-        trouble = state.troubles.get("policy")
-        reason = obstacle or ("waiting for the policy's chunk" if trouble is None else trouble.text)
+        is_agent = self.paces("agent") and state.steering.pending is not None and state.schedule.pending is None
+        trouble = state.troubles.get("agent" if is_agent else "policy")
+        awaited = "the Agent's answer" if is_agent else "the policy's chunk"
+        reason = obstacle or (f"waiting for {awaited}" if trouble is None else trouble.text)
         return "done" if state.steering.done and self.inputs.override is None else "waiting", reason

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from twoam.errors import TwoamError
 from twoam.messages import Array
 from twoam_runtime.cameras import Camera
-from twoam_runtime.control.signals import Record
+from twoam_runtime.control.guard import is_fresh
+from twoam_runtime.control.rules import Rules
+from twoam_runtime.control.signals import Inputs, Record
 from twoam_runtime.control.step import State
 
 
@@ -32,6 +34,15 @@ class Views:
     def all(self) -> dict[str, Array]:
         """In the contract's order, so the agent view comes first."""
         return {name: self.image(name) for name in self._cameras}
+
+
+def stale_cameras(inputs: Inputs, rules: Rules) -> dict[str, float]:
+    """The age of each picture that is too old to act on."""
+    return {
+        name: abs(inputs.now_s - captured_s)
+        for name, captured_s in zip(rules.contract.cameras, inputs.frames_s, strict=True)
+        if captured_s is not None and not is_fresh(captured_s, inputs.now_s, rules.limits.frame_age_s)
+    }
 
 
 @dataclass(frozen=True)

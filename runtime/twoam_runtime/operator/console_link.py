@@ -2,22 +2,27 @@
 
 import math
 import time
+from collections.abc import Iterable
 from functools import partial
 
 from msgspec.structs import replace
 
-from twoam.messages import Array, Command
-from twoam.operator import OperatorInput, Status
+from twoam.messages import Array
+from twoam.operator import LogLine, OperatorInput, Override, Status
 from twoam.wire import Client
 from twoam_runtime.control import Rules
+from twoam_runtime.control.guard import is_fresh
 from twoam_runtime.control.metrics import Metrics
-from twoam_runtime.control.tick import Tick
+from twoam_runtime.control.tick import Tick, stale_cameras
+from twoam_runtime.operator.activity import Activity
 from twoam_runtime.supervisor import Child
 from twoam_runtime.workers import ThreadWorker
 
 STATUS_S = 0.09
 CONSOLE_TIMEOUT_S = 2.0
 CONSOLE_SIDE_PX = 720
+REJOIN_S = 10.0
+"""How long a tab that was open may take to find a restarted console."""
 
 
 class ConsoleLink:
@@ -26,54 +31,78 @@ class ConsoleLink:
         self._worker = ThreadWorker("console", child.expected_to_answer)
         self._instruction, self._rules, self._view_period_s = instruction, rules, view_period_s
         self._views: dict[str, Array] | None = None
-        self._override: Command | None = None
-        self._episode = self._shown_episode = ""
-        self._shown_s = self._viewed_s = -math.inf
+        self._override: Override | None = None
+        self._memory: tuple[str, ...] = ()
+        self._shown: Status | None = None
+        self._episode, self._watching = "", False
+        self._fault: str | None = None
+        self._shown_s = self._viewed_s = self._lost_s = -math.inf
+
+    @property
+    def watched(self) -> bool:
+        return self._watching or time.monotonic() - self._lost_s < REJOIN_S
 
     def listen(self) -> OperatorInput:
         outcome = self._worker.take()
         if outcome is not None and outcome.failure is None:
-            is_current = self._shown_episode == self._episode and "reset" not in outcome.value.buttons
-            self._override = outcome.value.override if is_current else None
-            return outcome.value if is_current else OperatorInput(outcome.value.buttons)
-        if self._override is not None and (outcome is not None or self._child.outage is not None):
-            self._override = None
-            return OperatorInput(("hold",))  # The operator had taken over, and did not hand back to the Agent.
-        return OperatorInput(override=self._override)
+            heard: OperatorInput = outcome.value
+            if self._shown is None or self._shown.episode != self._episode or "reset" in heard.buttons:
+                heard = replace(heard, override=None, corrected_count=None)
+            self._override, self._watching = heard.override, heard.watching
+            return heard
+        if outcome is None and self._child.outage is None:
+            return OperatorInput(override=self._override)
+        if self._watching:
+            self._watching, self._lost_s = False, time.monotonic()
+        was_commanding, self._override = self._override is not None, None
+        return OperatorInput(lost="the console failed while it was commanding the arm" if was_commanding else None)
 
-    def show(self, tick: Tick, metrics: Metrics, rate_hz: float) -> None:
+    def show(self, tick: Tick, activity: Activity, events: Iterable[LogLine], metrics: Metrics, rate_hz: float) -> None:
         inputs, outputs, now_s = tick.record.inputs, tick.record.outputs, time.monotonic()
         if outputs.episode != self._episode:
-            self._episode, self._override = outputs.episode, None
+            self._episode, self._override, self._memory = outputs.episode, None, ()
+        if (decision := tick.after.steering.decision) is not None:
+            self._memory = decision.memory or self._memory  # It outlives the decision, which goes when the Agent does.
+        self._fault = tick.after.fault
         if self._child.outage is not None:
             return
         if tick.views.fetched or (now_s - self._viewed_s >= self._view_period_s and None not in inputs.frames_s):
             self._views, self._viewed_s = tick.views.all(), now_s
         if self._views is None or self._worker.busy or now_s - self._shown_s < STATUS_S:
             return
-        self._shown_s, self._shown_episode, decision = now_s, outputs.episode, tick.after.steering.decision
-        events = [f"{event.kind}: {event.text}"[:300] for event in list(metrics.events)[-8:]]
-        if metrics.limited:
-            events.append(f"limited: {metrics.limit_counts()}")
-        status = Status(
+        has_state = outputs.mode != "fault" and is_fresh(inputs.state_s, inputs.now_s, self._rules.limits.state_age_s)
+        self._shown_s = now_s
+        self._shown = Status(
             outputs.episode,
             outputs.tick,
             self._instruction,
             self._views,
-            mode=outputs.mode,
-            reason=outputs.reason,
+            mode=activity.mode,
+            reason=activity.reason,
+            mode_s=activity.lasted_s,
+            stale_s=stale_cameras(inputs, self._rules),
+            result=tick.record.result,
             command=outputs.command,
             overruled=inputs.override is not None,
-            memory=() if decision is None else decision.memory,
+            memory=self._memory,
             events=tuple(events),
+            limited=metrics.limit_counts() if metrics.limited else "",
             rate_hz=rate_hz,
             policy_ms=metrics.policy_ms,
             agent_ms=metrics.agent_ms,
-            state=self._rules.body.hand(inputs.state) if outputs.mode != "fault" else None,
+            state=self._rules.body.hand(inputs.state) if has_state else None,
             has_agent=self._rules.has_agent,
             count=tick.after.steering.count,
         )
-        self._worker.submit(partial(self._send, status))
+        self._worker.submit(partial(self._send, self._shown))
+
+    def end(self, result: str | None) -> None:
+        """Tell an open tab that the run is over and the arm stopped, or it would take the silence for a failure."""
+        if self._shown is not None and self._watching:
+            reason = "" if self._fault is None else f"it ended in a fault: {self._fault}"
+            last = replace(self._shown, mode="over", reason=reason, result=result, command=None)
+            self._worker.submit(partial(self._send, last))
+            self._worker.take(CONSOLE_TIMEOUT_S)
 
     def close(self) -> None:
         self._worker.close(self._client.close)

@@ -14,7 +14,7 @@ from twoam_runtime.control import Outputs
 from twoam_runtime.control.metrics import Metrics
 from twoam_runtime.recording.format import Entry, Header, Place
 
-MODES = ("moving", "done", "held", "waiting", "fault")
+MODES = ("moving", "done", "ended", "held", "waiting", "fault")
 """From the least to the most worth seeing, where several share one column of a timeline."""
 MAX_COLUMNS = 800
 MAX_LINES = 2000

@@ -55,7 +55,7 @@ class Loop:
         self._instruction, self._operator, self._watchers = instruction, operator, watchers
         self._views = Views(cameras)
         self._sending = self._paused = False
-        self._late_s = 0.0
+        self._late_s, self._began_s = 0.0, time.perf_counter()
         self._routines = ResetAndHome(robot, routine_worker or InlineWorker(clock))
 
     def run(self, until: Callable[[Tick], bool]) -> Tick:
@@ -83,6 +83,8 @@ class Loop:
             step_ms=(time.perf_counter() - started) * 1000,
             policy_ms=None if inputs.chunk is None else policy.elapsed_ms,
             agent_ms=None if inputs.decision is None else agent.elapsed_ms,
+            wall_s=started - self._began_s,
+            result=None if self._world is None else self._world.summary(),
         )
         self._ask(inputs, outputs)
         tick = Tick(record, before, self.state, self._views)
@@ -92,7 +94,8 @@ class Loop:
             self._routines.add(outputs.routines)
             self._views = Views(self._cameras)
         if not outputs.paused:
-            if self._world is not None:
+            awaits_operator = outputs.mode in ("held", "ended", "fault") or inputs.override == "wait"
+            if self._world is not None and not awaits_operator:  # The operator's time is not the episode's.
                 self._world.advance()
             self._views = Views(self._cameras)
             self._late_s = self._clock.wait(self.rules.period_s)
@@ -125,12 +128,14 @@ class Loop:
             frames_s=frames_s,
             robot_fault=routine_failure or reading.fault,
             robot_busy=self._routines.busy,
+            finished=self._world is not None and self._world.finished,
             chunk=policy.value,
             decision=agent.value,
             failures={peer: outcome.failure for peer, outcome in outcomes.items() if outcome.failure is not None},
             outages=self._peers.outages(),
             buttons=operator.buttons,
             override=operator.override,
+            operator_lost=operator.lost,
             corrected_count=operator.corrected_count,
         )
 

@@ -1,4 +1,4 @@
-"""Resets and homing. They take seconds on hardware, and the operator's hold must work all the while."""
+"""Recovery, resets and homing. They take seconds on hardware, and the operator's hold must work all the while."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -45,7 +45,8 @@ class ResetAndHome:
     def _start_next(self) -> None:
         if self._waiting and self._running is None:
             self._running = self._waiting.popleft()
-            self._worker.submit(self._robot.home if self._running == "home" else self._reset)
+            jobs = {"clear": self._robot.recover, "reset": self._reset, "home": self._robot.home}
+            self._worker.submit(jobs[self._running])
 
     def _reset(self) -> None:
         self._robot.recover()

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 from twoam import plugins
 from twoam.embodiment import Joints
 from twoam.errors import InputError
-from twoam.messages import check_text
+from twoam.messages import Command, check_text
 from twoam.spec import Contract
 from twoam_runtime.cameras import Camera, open_configured
 from twoam_runtime.clock import Clock, SimulatedClock, WallClock
@@ -114,8 +115,8 @@ class Runner:
         )
         console = processes.connect_console(rules, instruction, 1 / (VIEW_HZ if world is None else RENDERED_CONSOLE_HZ))
         recorders = self._open_recorders(header, world is not None, stack)
-        keys = stack.enter_context(closing(Keys())) if options.keys else None
-        station = OperatorStation(log, keys, console, recorders)
+        keys = stack.enter_context(closing(Keys(log))) if options.keys else None
+        station = OperatorStation(rules, log, keys, console, recorders)
         self.metrics, display.status = station.metrics, station.status
         if keys is not None and keys.is_terminal:
             log(KEY_HELP)
@@ -124,6 +125,8 @@ class Runner:
 
         clock: Clock = WallClock() if world is None else SimulatedClock(None if rules.pacing.lockstep else WallClock())
         watchers: list[Watcher] = [station.watch, *recorders.values()]
+        if rules.pacing.lockstep:
+            watchers.append(partial(_pace_override, WallClock(), rules.period_s))
         routines = stack.enter_context(closing(ThreadWorker("routines"))) if world is None else None
         loop = Loop(
             rules, robot, cameras, peers, clock, instruction, station.listen, watchers, options.shadow, routines
@@ -132,9 +135,9 @@ class Runner:
 
         def is_over(tick: Tick) -> bool:
             self.fault = tick.after.fault
-            # An operator who gives the commands takes as long as they like.
-            ended = world is not None and rules.has_agent and (world.finished or self.fault is not None)
-            return ended or clock.now() >= end_s or (keys is not None and keys.quit)
+            ended = world is not None and rules.has_agent and tick.record.outputs.mode in ("ended", "fault")
+            watched = console is not None and console.watched  # Its operator may clear the fault, or go again.
+            return (ended and not watched) or clock.now() >= end_s or (keys is not None and keys.quit)
 
         try:
             with closing(Priority(world is None, log)) as priority:
@@ -142,6 +145,8 @@ class Runner:
                 loop.run(is_over)
         finally:
             display.status = None
+            if console is not None:
+                console.end(None if world is None else world.summary())
         if world is not None:
             self.results.append(world.summary())
 
@@ -229,6 +234,12 @@ class Runner:
             default_hz = 0 if renders else VIEW_HZ
             add("recording", path, Recorder(writer, default_hz if recording.view_hz is None else recording.view_hz))
         return recorders
+
+
+def _pace_override(clock: Clock, period_s: float, tick: Tick) -> None:
+    """Lockstep runs as fast as it can. An operator's command plays in real time, so that they can watch and stop it."""
+    if isinstance(tick.record.inputs.override, Command) and not tick.record.outputs.paused:
+        clock.wait(period_s)
 
 
 def _agent_name(config: Config, options: Options) -> str:

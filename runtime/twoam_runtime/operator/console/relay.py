@@ -1,5 +1,6 @@
 """What passes between the runtime and the operator's page."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -12,13 +13,18 @@ from twoam.errors import TwoamError
 from twoam.grip import Grip
 from twoam.images import jpeg
 from twoam.messages import Command, check_image, checked_state
-from twoam.operator import Button, OperatorInput, Status
+from twoam.operator import Button, OperatorInput, Override, Status
 
 RUNTIME_GONE_S = 1.5
 PAGE_GONE_S = 3.0
 PRESS_LIFE_S = 1.0
 MAX_PRESSES = 16
 LIFT_M = 0.08
+LEAST_LIFT_M = 0.02
+"""A grip that lasts counts as a pick only once it has risen this far."""
+RETREAT_TICKS = 20
+"""A clicked place goes on for this long after the release, so that the fingers open fully and the object settles."""
+FAREWELL_S = 0.5
 MAX_VIEW_SIDE = 960
 
 
@@ -29,11 +35,12 @@ class Relay:
         self._now = now
         self._changed = threading.Condition()
         self._status: Status | None = None
-        self._serial = 0
-        self._status_s = self._page_s = now()
+        self._serial = self._fetched = 0
+        self._status_s = self._page_s = self._corrected_s = -math.inf
         self._presses: list[tuple[Button, float]] = []
-        self._steps: tuple[Command, ...] = ()
-        self._grip = Grip()
+        self._corrected_count: int | None = None
+        self._steps: tuple[Override, ...] = ()
+        self._grip, self._released_at = Grip(), math.inf
 
     def exchange(self, status: Status) -> OperatorInput:
         """The runtime's side."""
@@ -43,21 +50,21 @@ class Relay:
             now = self._now()
             # A press that had to wait would move the arm when nobody expects it.
             buttons = [button for button, at in self._presses if button == "hold" or now - at <= PRESS_LIFE_S]
-            self._presses.clear()
+            count = self._corrected_count if now - self._corrected_s <= PRESS_LIFE_S else None
+            self._presses, self._corrected_count = [], None
             if self._status is not None and status.episode != self._status.episode:
-                self._steps = ()
-            unattended = self._steps and now - self._page_s > PAGE_GONE_S
-            if unattended or (self._status is None and status.overruled):
-                # The tab closed or this process restarted. The Agent was overruled for a reason, so it does not resume.
-                self._steps = ()
-                buttons.append("hold")
-            if len(self._steps) > 1 and status.state is not None:
-                self._grip = self._grip.after(checked_state(status.state), status.frame)
-                if self._grip.lifted(LIFT_M):
-                    self._steps = self._steps[1:]
+                self._steps, count = (), None
+            watching, lost = now - self._page_s <= PAGE_GONE_S, None
+            if self._steps and not watching:
+                self._steps, lost = (), "the console's tab closed while it was commanding the arm"
+            elif self._status is None and status.overruled:
+                lost = "the console restarted while it was commanding the arm"
+            self._follow_steps(status)
             self._status, self._status_s, self._serial = status, now, self._serial + 1
             self._changed.notify_all()
-            return OperatorInput(tuple(buttons), self._steps[0] if self._steps else None)
+            if status.mode == "over" and watching:  # This process is ended next, and the page must know why.
+                self._changed.wait_for(lambda: self._fetched == self._serial, FAREWELL_S)
+            return OperatorInput(tuple(buttons), self._steps[0] if self._steps else None, count, lost, watching)
 
     def snapshot(self, after: int, wait_s: float) -> bytes:
         """The page's JSON, once there is a status other than number `after` or `wait_s` has passed."""
@@ -74,6 +81,12 @@ class Relay:
             }
         return msgspec.json.encode(page)
 
+    def acknowledge(self, serial: int) -> None:
+        """A page has shown that status."""
+        with self._changed:
+            self._fetched = serial
+            self._changed.notify_all()
+
     def press(self, button: Button) -> None:
         with self._changed:
             if button != "hold":
@@ -85,20 +98,50 @@ class Relay:
     def overrule(self, episode: str, command: Command | None) -> None:
         """None hands back to the Agent."""
         with self._changed:
-            if self._require_runtime().episode != episode:
-                raise TwoamError("A new episode has begun, so that was not sent.")
-            self._page_s, self._grip = self._now(), Grip()
+            self._require_episode(episode)
+            self._page_s, self._grip, self._released_at = self._now(), Grip(), math.inf
             if command is None:
                 self._steps = ()
             elif command.grasp and command.place and not (command.subtask or command.move):
-                # The policy has no memory, so something must know when the pick is over.
-                self._steps = (Command(grasp=command.grasp), Command(place=command.place))
+                # The policy has no memory, so something must know when the pick is over, and then the place.
+                self._steps = (Command(grasp=command.grasp), Command(place=command.place), "wait")
             else:
                 self._steps = (command,)
+
+    def correct_count(self, episode: str, done: int) -> None:
+        with self._changed:
+            count = self._require_episode(episode).count
+            if count is None:
+                raise TwoamError("This Agent keeps no count.")
+            if done > count.total:
+                raise TwoamError(f"The task has only {count.total} repetitions.")
+            self._corrected_count, self._corrected_s = done, self._now()
+
+    def _follow_steps(self, status: Status) -> None:
+        """Only ticks on which the policy drove the arm count: a grip that lasts through a hold has lifted nothing."""
+        last, driven = self._status, ("moving", "still")
+        if len(self._steps) < 2 or status.state is None or last is None or status.mode not in driven:
+            return
+        ticks = self._grip.tick + (status.frame - last.frame if last.mode in driven else 0)
+        grip = self._grip = self._grip.after(checked_state(status.state), ticks)
+        if self._steps[1] == "wait":
+            self._released_at = min(self._released_at, ticks if grip.released else math.inf)
+            is_over = ticks - self._released_at >= RETREAT_TICKS
+        else:
+            is_over = (
+                grip.lifted(LIFT_M) and grip.lowest_m is not None and grip.height_m - grip.lowest_m >= LEAST_LIFT_M
+            )
+        if is_over:
+            self._steps, self._grip = self._steps[1:], grip.afresh()
 
     @property
     def _live(self) -> bool:
         return self._status is not None and self._now() - self._status_s <= RUNTIME_GONE_S
+
+    def _require_episode(self, episode: str) -> Status:
+        if (status := self._require_runtime()).episode != episode:
+            raise TwoamError("A new episode has begun, so that was not sent.")
+        return status
 
     def _require_runtime(self) -> Status:
         if self._status is None or not self._live:

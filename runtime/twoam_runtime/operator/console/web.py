@@ -13,6 +13,7 @@ import msgspec
 from twoam.errors import InputError, TwoamError
 from twoam.messages import Command, Message
 from twoam.operator import Button, ConsoleAccess
+from twoam.steering import Repetitions
 from twoam_runtime.operator.console.relay import Relay
 
 MAX_BODY_BYTES = 16 << 10
@@ -44,6 +45,14 @@ class Overrule(Message, frozen=True, tag="overrule"):
     command: Command | None
 
 
+class Correction(Message, frozen=True, tag="count"):
+    episode: str
+    done: Repetitions
+
+
+Request = Press | Overrule | Correction
+
+
 class PageServer(ThreadingHTTPServer):
     def __init__(self, relay: Relay, access: ConsoleAccess) -> None:
         try:
@@ -70,6 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
             name, kind = _FILES[self.path]
             self._send(HTTPStatus.OK, (files("twoam_runtime.operator.console") / "page" / name).read_bytes(), kind)
         elif asked := re.fullmatch(r"/state\?after=(\d{1,15})", self.path):
+            self.server.relay.acknowledge(int(asked[1]))
             self._send(HTTPStatus.OK, self.server.relay.snapshot(int(asked[1]), POLL_S), "application/json")
         else:
             self._refuse(HTTPStatus.NOT_FOUND, "There is no such page.")
@@ -90,9 +100,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _take(self, body: bytes) -> None:
         try:
-            request: Press | Overrule = msgspec.json.decode(body, type=Press | Overrule)
+            request: Request = msgspec.json.decode(body, type=Request)
             if isinstance(request, Press):
                 self.server.relay.press(request.button)
+            elif isinstance(request, Correction):
+                self.server.relay.correct_count(request.episode, request.done)
             else:
                 self.server.relay.overrule(request.episode, request.command)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:

@@ -1,7 +1,19 @@
 // Text from the runtime or a model reaches the page through textContent only. The server's policy forbids the rest.
 
 const HINTS = ["grasp", "place", "move"];
-const MODES = { moving: "Moving", waiting: "Waiting", held: "Held", done: "Done", fault: "Fault", gone: "No connection" };
+const MODES = {
+  moving: "Moving", still: "Still", waiting: "Waiting", held: "Held", done: "Done", ended: "Ended", fault: "Fault",
+  over: "Run over", gone: "No connection",
+};
+const NEXT = {
+  still: "Give another command, or press Hold.",
+  waiting: "The arm goes on by itself when that changes.",
+  held: "Press Resume to let the arm move.",
+  done: "Press Reset for a new episode. If the task is not done, correct the count or give a command.",
+  ended: "Press Reset for a new episode, or close this tab to end the run.",
+  fault: "Remove the cause, then press Clear fault. That keeps the episode and its count, and Reset does not.",
+  over: "twoam-run has stopped the arm and ended. You can close this tab.",
+};
 const STEPS = { x: "step passed", ">": "step current", " ": "step" };
 const STALE = "The pictures are old and the buttons do nothing. To stop the arm, use its own stop button.";
 const HISTORY = 100;
@@ -12,7 +24,9 @@ const listed = new Map();
 let status = null;
 let steps = []; // The operator's commands in force, the current one first.
 let draft = {}; // Points that were clicked and not yet sent.
+let draftCount = null; // A count that was chosen and not yet sent.
 let noticeUntil = 0;
+let statusAt = 0;
 
 function element(tag, className, ...children) {
   const node = Object.assign(document.createElement(tag), { className });
@@ -26,8 +40,8 @@ function write(id, text) {
 }
 
 function list(id, lines, item) {
-  if (listed.get(id) !== lines.join("\n")) $(id).replaceChildren(...lines.map(item));
-  listed.set(id, lines.join("\n"));
+  if (listed.get(id) !== JSON.stringify(lines)) $(id).replaceChildren(...lines.map(item));
+  listed.set(id, JSON.stringify(lines));
 }
 
 function banner(text) {
@@ -40,8 +54,11 @@ function adoptToken() {
   history.replaceState(null, "", "/"); // Keep it off a shared screen.
 }
 
+// A tab that was opened from the address bar has no token of its own, and takes the last one that was accepted.
+const token = () => sessionStorage.token ?? localStorage.token;
+
 function request(path, body) {
-  const headers = { Authorization: `Bearer ${sessionStorage.token}` };
+  const headers = { Authorization: `Bearer ${token()}` };
   const post = body && { method: "POST", body: JSON.stringify(body) };
   return fetch(path, { headers, signal: AbortSignal.timeout(2000), ...post });
 }
@@ -54,19 +71,66 @@ async function send(body) {
   return false;
 }
 
-function showMode(mode, reason) {
+function showMode(mode, reason, next, lasted = "") {
   document.body.dataset.mode = mode;
   document.title = `${MODES[mode]} · twoam`;
   write("mode", MODES[mode]);
   write("reason", reason);
-  $("reason").title = reason;
+  write("lasted", lasted);
+  write("next", next);
+  $("clear-fault").hidden = mode !== "fault";
   $("resume").disabled = mode !== "held";
-  $("reset").disabled = $("home").disabled = mode === "moving" || mode === "gone";
+  $("hold").disabled = mode === "over";
+  $("reset").disabled = ["moving", "over", "gone"].includes(mode);
+  $("home").disabled = $("reset").disabled || mode === "fault";
+}
+
+function showState() {
+  const { mode, mode_s, result, has_agent } = status;
+  let [reason, next] = [status.reason, NEXT[mode] ?? ""];
+  if (mode === "moving") reason = `following ${status.overruled || !has_agent ? "your" : "the Agent's"} command`;
+  if (mode === "still") reason = "the command is in force, and the arm is not moving";
+  if (mode === "ended" || mode === "over") reason = [result, reason].filter(Boolean).join("; ");
+  if (mode === "waiting" && (steps[0] === "wait" || !(has_agent || steps.length)))
+    next = has_agent ? "Give another command, or press Hand back." : "Click in the agent view, or type a subtask.";
+  showMode(mode, reason, next, mode === "waiting" && mode_s >= 2 ? `for ${Math.floor(mode_s)} s` : "");
 }
 
 function showGone(reason) {
-  showMode("gone", "");
-  banner(reason);
+  showMode("gone", reason, status ? STALE : "");
+  if (status) showAges((performance.now() - statusAt) / 1000);
+}
+
+// `silence` is how long no status has come for.
+function showAges(silence = 0) {
+  const views = [$("picture"), ...$("views").children];
+  status.views.forEach(([name], index) => {
+    const age = (status.stale_s[name] ?? 0) + silence;
+    views[index].classList.toggle("stale", age > 0);
+    views[index].querySelector(".age").textContent = age > 0 ? `Not live: ${age.toFixed(age < 10 ? 1 : 0)} s old` : "";
+  });
+}
+
+function showCount() {
+  const { count } = status;
+  $("count").hidden = !count;
+  if (!count || draftCount === count.done) draftCount = null;
+  const tally = /^(\d+) of (\d+)/.exec(status.memory[0] ?? ""); // An Agent that gives no count may still write one.
+  const [done, total] = count ? [count.done, count.total] : (tally?.slice(1) ?? []);
+  $("progress").hidden = total === undefined;
+  if (total !== undefined) Object.assign($("progress"), { max: Math.max(1, total), value: done });
+  if (!count) return;
+  const shown = draftCount ?? done;
+  write("done", `${shown} of ${total}`);
+  $("done").classList.toggle("planned", draftCount !== null);
+  $("fewer").disabled = shown <= 0;
+  $("more").disabled = shown >= total;
+  $("correct").disabled = draftCount === null;
+}
+
+function changeCount(change) {
+  draftCount = (draftCount ?? status.count.done) + change;
+  showCount();
 }
 
 function showMarkers() {
@@ -76,7 +140,7 @@ function showMarkers() {
       [marker.style.left, marker.style.top] = command[hint].map((value) => `${value / 10}%`);
       return marker;
     });
-  $("markers").replaceChildren(...markers(status?.command, "live"), ...markers({ ...steps[1], ...draft }, "planned"));
+  $("markers").replaceChildren(...markers(status?.command, "live"), ...markers({ place: steps[1]?.place, ...draft }, "planned"));
 }
 
 function showDraft() {
@@ -124,6 +188,8 @@ function showViews() {
 
 function showStatus() {
   showViews();
+  showAges();
+  showCount();
   const operator = status.overruled || !status.has_agent;
   write("source", operator ? "Operator" : "Agent");
   $("source").classList.toggle("operator", operator);
@@ -135,17 +201,20 @@ function showStatus() {
   if (status.state) {
     const position = [..."xyz"].map((axis, i) => `${axis} ${Math.round(1000 * status.state[i])}`).join("   ");
     write("pose", `${position} mm   ·   ${Math.round(100 * status.state[7])}% closed`);
-  }
+  } else write("pose", "No current reading of the arm");
 
-  const tally = /^(\d+) of (\d+)/.exec(status.memory[0] ?? "");
-  $("progress").hidden = !tally;
-  if (tally) Object.assign($("progress"), { max: Math.max(1, tally[2]), value: tally[1] });
+  $("result").hidden = !status.result;
+  write("result", status.result ?? "");
+  write("limited", status.limited && `Ticks that a limit changed: ${status.limited}`);
   $("memory").dataset.empty = status.has_agent ? "The Agent has reported nothing yet." : "You are the only Agent.";
   list("memory", status.memory, (line) => {
     const step = /^\[([x> ])\] (.*)/.exec(line);
     return step ? element("li", STEPS[step[1]], step[2]) : element("li", "", line);
   });
-  list("events", [...status.events].reverse(), (line) => element("li", /\bfault:/.test(line) ? "fault" : "", line));
+  list("events", [...status.events].reverse(), ({ time_s, kind, text }) => {
+    const time = element("time", "", new Date(1000 * time_s).toLocaleTimeString([], { hour12: false }));
+    return element("li", kind === "fault" ? kind : "", time, `${kind}: ${text}`);
+  });
   for (const id in histories) showMeter(id, status[id]);
   showMarkers();
 }
@@ -155,22 +224,24 @@ async function follow() {
   for (let after = 0; ; ) {
     try {
       const response = await request(`/state?after=${after}`);
-      if (!response.ok) throw new RangeError("This link is for another run. Open the one that twoam-run printed.");
+      if (!response.ok) throw new RangeError(`${token() ? "This link is for another run." : "This address lacks the run's token."} Open the link that twoam-run printed.`);
+      if (localStorage.token !== token()) localStorage.token = token();
       const page = await response.json();
       ({ serial: after, steps } = page);
       if (page.status) {
-        if (status && status.episode !== page.status.episode) clearDraft();
-        status = page.status;
+        if (status && status.episode !== page.status.episode) {
+          clearDraft();
+          draftCount = null;
+        }
+        [status, statusAt] = [page.status, performance.now()];
         showStatus();
       }
-      if (!page.live) {
-        showGone(status ? `The runtime has stopped answering. ${STALE}` : "Waiting for the runtime to start.");
-        continue;
-      }
-      showMode(status.mode, status.reason);
+      if (page.live || status?.mode === "over") showState();
+      else showGone(status ? "The runtime has stopped answering." : "Waiting for the runtime to start.");
       if (Date.now() > noticeUntil) banner("");
     } catch (error) {
-      showGone(error instanceof RangeError ? error.message : `The run has ended, or its console is restarting. ${STALE}`);
+      if (error instanceof RangeError) showGone(error.message);
+      else if (status?.mode !== "over") showGone("The console is restarting, or the run was killed.");
       after = 0;
       await new Promise((resolve) => setTimeout(resolve, 500));
     }
@@ -178,6 +249,13 @@ async function follow() {
 }
 
 for (const button of ["hold", "resume", "reset", "home"]) $(button).onclick = () => send({ type: "press", button });
+$("clear-fault").onclick = () => send({ type: "press", button: "clear" });
+$("fewer").onclick = () => changeCount(-1);
+$("more").onclick = () => changeCount(1);
+$("count").onsubmit = async (event) => {
+  event.preventDefault();
+  if (await send({ type: "count", episode: status.episode, done: draftCount })) draftCount = null;
+};
 addEventListener("keydown", (event) => event.key === "Escape" && $("hold").click());
 addEventListener("hashchange", adoptToken);
 
