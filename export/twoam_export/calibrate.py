@@ -42,7 +42,7 @@ def observe(model: nn.Module) -> Iterator[dict[str, Activations]]:
     generator = torch.Generator().manual_seed(0)
 
     def note(name: str, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        rows = arguments[0].detach().flatten(0, -2).float()
+        rows = torch.atleast_2d(arguments[0].detach()).flatten(0, -2).float()
         size = rows.abs().mean(dim=1, keepdim=True).clamp_min(TINY)
         record = seen.setdefault(name, Activations(torch.zeros(rows.shape[1])))
         record.energy += (rows / size).square().sum(dim=0)

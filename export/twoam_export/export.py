@@ -150,6 +150,7 @@ class _Exporter:
             dynamic=[port.name for port in graph.inputs if port.rows != "all"],
             dtype=TORCH_DTYPES[target.dtype],
             opset=trace.CPU_OPSET if target.cpu_only else trace.PORTABLE_OPSET,
+            step=stage.step(),
         )
         lower.lower(traced, self._model, target.device, FORMATS.get(target.precision), smoothing)
         graph_file, weights_file = graph_files(graph)

@@ -74,12 +74,13 @@ def _parts(node: ir.Node, whole: Matrix, apart: bool) -> dict[ir.Value, Matrix]:
 
 
 def _fold(x: ir.Value | None, divisors: Tensor, matrices: dict[ir.Value, Matrix], builder: Builder) -> bool:
-    """Have whatever makes `x` divide it for free, if that is a norm or one factor of a gate."""
+    """Have whatever makes `x` divide it for free, if that is a norm, with or without a shift, or one factor of a gate."""
     if x is None or (source := x.producer()) is None or len(x.uses()) > 1 or x.is_graph_output():
         return False
-    if source.op_type in ("RMSNormalization", "LayerNormalization"):
+    if source.op_type in ("RMSNormalization", "LayerNormalization", "Add"):
         terms = {index: ir.convenience.get_const_tensor(v) for index, v in enumerate(source.inputs) if index and v}
-        if all(term is not None and term.shape == divisors.shape for term in terms.values()):
+        constant = all(term is not None and term.shape == divisors.shape for term in terms.values())
+        if constant and (source.op_type != "Add" or _fold(source.inputs[0], divisors, matrices, builder)):
             for index, term in terms.items():
                 source.replace_input_with(index, builder.constant(np.asarray(term) / divisors.numpy(), x.dtype))
             return True

@@ -9,14 +9,18 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import InlinePass
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from twoam_model.layers import Attention, Rotary, weights_as
 
 DOMAIN = "twoam"
+_STEP = "Step"
 CPU_OPSET = 23
 """The first with Attention, RotaryEmbedding and RMSNormalization, which ONNX Runtime's CPU runs as single kernels."""
 PORTABLE_OPSET = 20
@@ -48,6 +52,31 @@ class _FusedAttention(nn.Module):
         return torch.onnx.ops.attention(q.flatten(2), k.flatten(2), v.flatten(2), mask, **heads)[0]
 
 
+class _StepCalls(nn.Module):
+    """Learns a step's arguments from the calls that it stands in for, and then runs it on a flat list of them."""
+
+    def __init__(self, step: nn.Module) -> None:
+        super().__init__()
+        self.step = step
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        return self.step(*pytree.tree_unflatten(tensors, self._structure))
+
+    def placeholder(self, *arguments: Any) -> Tensor:
+        tensors, self._structure = pytree.tree_flatten(arguments)
+        self._arguments = {f"argument_{index}": (x.shape, x.dtype) for index, x in enumerate(tensors)}
+        like = tensors[0]
+        return torch.onnx.ops.symbolic(f"{DOMAIN}::{_STEP}", tensors, dtype=like.dtype, shape=like.shape, version=1)
+
+    def export(self, opset: int) -> ir.Model:
+        inputs, varying = {}, {}
+        for name, (shape, dtype) in self._arguments.items():
+            # A length that varies is a symbol, which knows the value that it had while it was traced.
+            varying[name] = [axis for axis, size in enumerate(shape) if isinstance(size, torch.SymInt)]
+            inputs[name] = torch.zeros([n.node.hint if isinstance(n, torch.SymInt) else n for n in shape], dtype=dtype)
+        return _export(self, inputs, ["result"], varying, opset)
+
+
 def trace(
     module: nn.Module,
     model: nn.Module,
@@ -57,8 +86,13 @@ def trace(
     dynamic: Sequence[str] = (),
     dtype: torch.dtype = torch.float32,
     opset: int = CPU_OPSET,
+    step: nn.Module | None = None,
 ) -> ir.Model:
-    """Trace `module(*inputs)`, which runs a part of `model`. The `dynamic` inputs may have any number of rows."""
+    """Trace `module(*inputs)`, which runs a part of `model`. The `dynamic` inputs may have any number of rows.
+
+    `step` is a part that is called many times, and gives a tensor like its first argument. It is traced once and
+    copied, as the exporter's time grows with the square of a graph's size.
+    """
 
     def stand_in(name: str, child: nn.Module) -> nn.Module | None:
         if isinstance(child, nn.Linear):
@@ -66,9 +100,6 @@ def trace(
         fused = {Rotary: _FusedRotary, Attention: _FusedAttention} if opset >= CPU_OPSET else {}
         return next((kernel() for kind, kernel in fused.items() if isinstance(child, kind)), None)
 
-    shapes = torch.export.ShapesCollection()
-    for name in dynamic:
-        shapes[inputs[name]] = {0: torch.export.Dim.DYNAMIC}
     with ExitStack() as stack:
         stack.enter_context(_swapped(model, stand_in))
         for child in model.modules():
@@ -77,23 +108,63 @@ def trace(
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # The exporter warns of its own internals, which no user can act on.
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-        arguments = tuple(inputs.values())
-        program = torch.onnx.export(
-            module.eval(),
-            arguments,
-            input_names=list(inputs),
-            output_names=list(outputs),
-            dynamic_shapes=shapes.dynamic_shapes(module, arguments) if dynamic else None,
-            opset_version=opset,
-            verbose=False,
-        )
-        assert program is not None
-        for value in program.model.graph.initializers.values():  # They are views of weights that are about to revert.
-            assert value.const_value is not None
-            value.const_value = ir.Tensor(value.const_value.numpy().copy(), name=value.name)
+        rows = {name: [0] for name in dynamic}
+        if step is None:
+            return _export(module, inputs, outputs, rows, opset)
+        calls = _StepCalls(step)
+        with patch.object(step, "forward", calls.placeholder):
+            whole = _export(module, inputs, outputs, rows, opset)
+        return _inlined(whole, calls.export(opset))
+
+
+def _export(
+    module: nn.Module,
+    inputs: Mapping[str, Tensor],
+    outputs: Sequence[str],
+    varying: Mapping[str, list[int]],
+    opset: int,
+) -> ir.Model:
+    """`varying` holds the axes of each input that may have any length."""
+    shapes, arguments = torch.export.ShapesCollection(), tuple(inputs.values())
+    for name, axes in varying.items():
+        shapes[inputs[name]] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+    program = torch.onnx.export(
+        module.eval(),
+        arguments,
+        input_names=list(inputs),
+        output_names=list(outputs),
+        dynamic_shapes=shapes.dynamic_shapes(module, arguments) if varying else None,
+        opset_version=opset,
+        verbose=False,
+    )
+    assert program is not None
+    for value in program.model.graph.initializers.values():  # They are views of weights that are about to revert.
+        assert value.const_value is not None
+        value.const_value = ir.Tensor(value.const_value.numpy().copy(), name=value.name)
     for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces, with the paths of the machine that exported.
     return program.model
+
+
+def _inlined(whole: ir.Model, step: ir.Model) -> ir.Model:
+    """`whole` with a copy of `step` for each of its placeholders. The copies share their weights."""
+    weights = list(step.graph.initializers.values())
+    step.graph.initializers.clear()
+    shared = [ir.val(f"step.{weight.name}", const_value=weight.const_value) for weight in weights]
+    for value, weight in zip(shared, weights, strict=True):
+        value.type, value.shape = weight.type, weight.shape
+        whole.graph.register_initializer(value)
+    step.graph.inputs.extend(weights)
+    for value in (output for node in step.graph for output in node.outputs if output.shape is not None):
+        # A length's name may mean another length in the outer graph, and engines plan their memory by those names.
+        value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape or ()])
+    for node in list(whole.graph):
+        if (node.domain, node.op_type) == (DOMAIN, _STEP):
+            call = ir.node(_STEP, [*node.inputs, *shared], domain=DOMAIN)
+            ir.convenience.replace_nodes_and_values(whole.graph, node, [node], [call], node.outputs, call.outputs)
+    function = ir.Function(DOMAIN, _STEP, graph=step.graph, attributes=[])
+    whole.functions[function.identifier()] = function
+    return InlinePass()(whole).model
 
 
 @contextmanager

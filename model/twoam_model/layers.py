@@ -79,7 +79,7 @@ class GroupedAttention(Attention):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         if bias is not None and bias.shape[2] != 1:
-            bias = bias.repeat(1, 1, q.shape[1] // k.shape[1], 1)
+            bias = torch.cat([bias] * (q.shape[1] // k.shape[1]), dim=2)  # TensorRT fails to build a Tile here.
         mixed = _attend(q.reshape(*k.shape[:2], -1, q.shape[-1]), k, v, bias)
         return mixed.reshape(q.shape).transpose(1, 2).flatten(2)
 

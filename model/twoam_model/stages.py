@@ -25,6 +25,10 @@ class StageModule(nn.Module, Generic[Model]):
         super().__init__()
         self.model, self.graph = model, graph
 
+    def step(self) -> nn.Module | None:
+        """A part that `compute` calls many times with tensors of the same shapes, and that need be traced only once."""
+        return None
+
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         results = self.compute({port.name: tensor for port, tensor in zip(self.graph.inputs, tensors, strict=True)})
         return tuple(results[port.name] for port in self.graph.outputs)

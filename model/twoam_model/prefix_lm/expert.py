@@ -91,6 +91,11 @@ def rows_after(rotary: Tensor, padding: Tensor, count: int) -> Tensor:
     return rotary.index_select(1, real_tokens(padding) + torch.arange(count, device=rotary.device))
 
 
+def bias_with(padding: Tensor, mask: Tensor) -> Tensor:
+    """The attention bias of tokens that all see the prefix, and see each other as `mask` says."""
+    return torch.cat([padding.expand(len(mask), -1), mask], dim=1)[None, None]
+
+
 def take_ends(source: Source) -> dict[str, Tensor]:
     return source.module("expert.action_in", "action_in_proj") | source.module("expert.action_out", "action_out_proj")
 

@@ -4,7 +4,7 @@ The views' tokens see the text, so a new command on the same views reuses only t
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from twoam.graphs import Buffer, DType, Graph, Port, Program
 from twoam.images import pixel_buffer
@@ -53,6 +53,9 @@ class ExpertStage(StageModule[PrefixModel]):
         super().__init__(model, Graph("expert", "expert", tuple(inputs), (Port("actions"), Port("velocities"))))
         with torch.no_grad(), weights_as(torch.float32, model.expert):
             self.schedule = [[tensor.to(dtype, copy=True) for tensor in step] for step in model.expert.schedule()]
+
+    def step(self) -> nn.Module:
+        return self.model.expert
 
     def compute(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         keys_values = [[inputs[name][None] for name in _cache([tap])] for tap in self.model.config.taps]

@@ -11,7 +11,7 @@ from twoam.spec import Spec
 from twoam_model.layers import Mlp, RMSNorm, rms_norm
 from twoam_model.prefix_lm.config import DecoderConfig, PrefixConfig
 from twoam_model.prefix_lm.decoder import GatedMlp, Layer, SelfAttention
-from twoam_model.prefix_lm.expert import Expert, KeysValues, Memory, TimeMixer, Timing, rows_after
+from twoam_model.prefix_lm.expert import Expert, KeysValues, Memory, TimeMixer, Timing, bias_with, rows_after
 from twoam_model.prefix_lm.model import PrefixModel
 
 _MODULATIONS = 3
@@ -43,9 +43,8 @@ class Pi0Expert(Expert):
 
     def read(self, keys_values: KeysValues, rotary: Tensor, padding: Tensor, state: Tensor | None) -> Memory:
         assert state is not None
-        bias = torch.cat([padding.expand(len(self.mask), -1), self.mask], dim=1)[None, None]
         token = self.state_in(state[None].to(keys_values[0][0].dtype))
-        return Memory(keys_values, rows_after(rotary, padding, len(self.mask)), bias, [token])
+        return Memory(keys_values, rows_after(rotary, padding, len(self.mask)), bias_with(padding, self.mask), [token])
 
     def forward(self, actions: Tensor, timing: Timing, memory: Memory) -> Tensor:
         x = torch.cat([*memory.own, self.mixer(actions, timing[0])], dim=1)

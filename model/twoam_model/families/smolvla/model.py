@@ -13,7 +13,16 @@ from twoam_model.family import Index, Size
 from twoam_model.layers import RMSNorm
 from twoam_model.prefix_lm.config import DecoderConfig, PrefixConfig
 from twoam_model.prefix_lm.decoder import GatedMlp, Layer
-from twoam_model.prefix_lm.expert import Expert, KeysValues, Memory, TimeMixer, Timing, real_tokens, rows_after
+from twoam_model.prefix_lm.expert import (
+    Expert,
+    KeysValues,
+    Memory,
+    TimeMixer,
+    Timing,
+    bias_with,
+    real_tokens,
+    rows_after,
+)
 from twoam_model.prefix_lm.model import PrefixModel
 
 
@@ -73,10 +82,9 @@ class SmolVlaExpert(Expert):
         pairs = zip(self.layers, keys_values, strict=True)
         keys_values = [layer.read(*past) if isinstance(layer, CrossLayer) else past for layer, past in pairs]
         horizon = len(self.mask)
-        bias = torch.cat([padding.expand(horizon, -1), self.mask], dim=1)[None, None]
         # Where they attend to the prefix alone, the actions' positions start again at 0.
         cross = rotary[:, :horizon], padding[None, None, None]
-        return Memory(keys_values, rows_after(rotary, padding, horizon), bias, cross)
+        return Memory(keys_values, rows_after(rotary, padding, horizon), bias_with(padding, self.mask), cross)
 
     def forward(self, actions: Tensor, timing: Timing, memory: Memory) -> Tensor:
         x = self.mixer(actions, timing[0])
