@@ -33,10 +33,10 @@ def encode_view(image: Array, spec: Spec) -> Array:
         image = resize(image, spec.resize_via)
     if spec.letterbox is None:
         return resize(image, spec.contract.image_size)
-    return _letterboxed(image, spec.letterbox, spec.contract.image_size, pixel_buffer(spec).dtype)
+    return letterboxed(image, spec.letterbox, spec.contract.image_size, pixel_buffer(spec).dtype)
 
 
-def _letterboxed(image: Array, letterbox: Letterbox, size: tuple[int, int], dtype: DType) -> Array:
+def letterboxed(image: Array, letterbox: Letterbox, size: tuple[int, int], dtype: DType) -> Array:
     ratio = max(image.shape[0] / size[0], image.shape[1] / size[1])
     height, width = (max(1, int(side / ratio)) for side in image.shape[:2])  # Both references round down.
     if letterbox.antialias:

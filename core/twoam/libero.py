@@ -7,9 +7,11 @@ from twoam.embodiment import Gripper, Parts, Pose
 from twoam.messages import Array
 
 LIBERO = embodiment.load("libero")
-(_HAND, _FINGERS), (_DELTA, _) = LIBERO.state, LIBERO.action
+(_HAND, FINGERS), (_DELTA, _) = LIBERO.state, LIBERO.action
 assert isinstance(_HAND, Pose) and isinstance(_DELTA, Pose)
 
+HAND: Pose = _HAND
+"""The grip site's position in the world, and the hand's rotation vector."""
 DELTA: Pose = _DELTA
 """The six inputs of the arm's controller."""
 BINARY_DELTAS: Parts = (DELTA, Gripper(open=1.0, closed=0.0, binary=True))
@@ -22,7 +24,7 @@ STIFFNESS = 150.0
 
 def state_from_libero(eef_pos: Array, eef_quat: Array, gripper_qpos: Array) -> Array:
     """robosuite's `robot0_eef_pos`, `robot0_eef_quat` (xyzw) and `robot0_gripper_qpos` as states [..., 8]."""
-    return np.concatenate([eef_pos - BASE_IN_WORLD, eef_quat, _FINGERS.decode(gripper_qpos).clip(0, 1)], axis=-1)
+    return np.concatenate([eef_pos - BASE_IN_WORLD, eef_quat, FINGERS.decode(gripper_qpos).clip(0, 1)], axis=-1)
 
 
 def goal_of(deltas: Array, closed: Array, state: Array) -> Array:

@@ -102,9 +102,9 @@ FAULTS = {
             "sim/test_against_libero.py::test_views_are_liberos_turned_upright_and_not_mirrored",
         ),
         Removal(
-            f"{RUNTIME}protocols/libero.py",
-            "Observation(agent_view[:, ::-1]",
-            "Observation(agent_view",
+            f"{RUNTIME}serve/adapter.py",
+            "image[:, ::-1] if self._mirrors else image",
+            "image",
             "protocols/test_adapters.py::test_images_state_hints_and_actions_are_converted_at_the_edge",
         ),
         Removal(

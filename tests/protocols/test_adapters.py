@@ -2,30 +2,25 @@
 
 import asyncio
 import http.client
-import io
 from contextlib import ExitStack, contextmanager
 
-import msgpack
 import numpy as np
 import pytest
-import zmq
 from scipy.spatial.transform import Rotation
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from support.gr00t import MSGPACK_NUMPY, NPY, call_gr00t
 from support.serving import PATIENCE_S, Witness, random_observation, serving
 from twoam import Command
 from twoam.embodiment import Numbers
-from twoam.errors import InputError
 from twoam.libero import BINARY_DELTAS
 from twoam.wire import keys as key_files
 from twoam.wire.eviction import MAX_CLIENTS, SENIOR_CLIENTS
 from twoam.wire.frames import MAX_MESSAGE_BYTES
-from twoam_runtime import serve
 
 openpi_client = pytest.importorskip("openpi_client.websocket_client_policy")
 vla_eval = pytest.importorskip("vla_eval.connection")
-msgpack_numpy = pytest.importorskip("msgpack_numpy")
 pytestmark = pytest.mark.filterwarnings("ignore:connect.. must be used:DeprecationWarning")
 
 UPRIGHT = random_observation()
@@ -53,30 +48,6 @@ def ask_vla_eval(address, token=None, **hints):
             return np.array([(await connection.act(VLA_EVAL_REQUEST | hints))["actions"] for _ in range(16)])
 
     return asyncio.run(run())
-
-
-def npy_encode(array):
-    np.save(file := io.BytesIO(), array)
-    return {"__ndarray_class__": True, "as_npy": file.getvalue()}
-
-
-def npy_decode(value):
-    return np.load(io.BytesIO(value["as_npy"])) if "__ndarray_class__" in value else value
-
-
-NPY, MSGPACK_NUMPY = (npy_encode, npy_decode), (msgpack_numpy.encode, msgpack_numpy.decode)
-
-
-def call_gr00t(address, request, codec=MSGPACK_NUMPY):
-    """GR00T's client is not on PyPI. This is its exchange, with each of its array codecs."""
-    with zmq.Context.instance().socket(zmq.REQ) as socket:
-        socket.linger, socket.rcvtimeo = 0, 1000 * PATIENCE_S
-        socket.connect(address)
-        socket.send(msgpack.packb(request, default=codec[0]))
-        reply = msgpack.unpackb(socket.recv(), object_hook=codec[1])
-    if isinstance(reply, dict) and "error" in reply:
-        raise RuntimeError(reply["error"])
-    return reply
 
 
 def gr00t_observation(batch=1):
@@ -147,13 +118,12 @@ def test_with_keys_only_the_token_gets_in(protocol, ask, tmp_path):
         assert ask(address, (tmp_path / "keys" / "token").read_text().strip()).shape == (16, 7)
 
 
-@pytest.mark.parametrize("protocol", ["vla-eval", "gr00t"])
+@CLIENTS
 @pytest.mark.parametrize(("contract", "cause"), [({"action": (Numbers(count=8),)}, "raw"), ({"rate_hz": 30}, "30 Hz")])
-def test_a_policy_that_cannot_act_as_libero_expects_is_never_ready(protocol, contract, cause):
-    server = serve.bind(protocol, "tcp://127.0.0.1:0")
-    with pytest.raises(InputError, match=cause):
-        server.serve(Witness(**contract), lambda: pytest.fail("it said ready"))
-    server.close()
+def test_a_policy_that_cannot_act_as_libero_expects_refuses_its_client(protocol, ask, contract, cause):
+    with serving(policy := Witness(**contract), protocol) as address, pytest.raises(RuntimeError, match=cause):
+        ask(address)
+    assert not policy.calls
 
 
 @pytest.mark.parametrize(("protocol", "path"), [("openpi", "/healthz"), ("vla-eval", "/health")])
@@ -190,12 +160,12 @@ def test_websockets_keep_the_limits_on_size_fragments_and_clients(protocol):
         assert {"openpi": ask_openpi, "vla-eval": ask_vla_eval}[protocol](address).shape == (16, 7)
 
 
-def test_openpi_names_a_missing_key_and_refuses_raw_actions_as_liberos():
-    with serving(Witness(action=(Numbers(count=7),)), "openpi") as address:
-        with pytest.raises(RuntimeError, match=r"`observation/image` is missing.*cam_high"):
-            openpi_client.WebsocketClientPolicy(address).infer({"cam_high": AGENT})
-        with pytest.raises(RuntimeError, match="raw"):
-            ask_openpi(address)
+def test_openpi_names_a_missing_key():
+    with (
+        serving(Witness(), "openpi") as address,
+        pytest.raises(RuntimeError, match=r"`observation/image` is missing.*cam_high"),
+    ):
+        openpi_client.WebsocketClientPolicy(address).infer({"cam_high": AGENT})
 
 
 def test_vla_eval_plans_again_when_the_chunk_ends_or_the_command_or_episode_changes():

@@ -1,41 +1,25 @@
 """Policy.connect("openpi://…"), against twoam-serve and against a server that uses openpi's own codec."""
 
 import threading
-from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
-from websockets.exceptions import ConnectionClosed
-from websockets.sync.server import serve
 
 from support.serving import PATIENCE_S, Witness, random_observation, serving
-from twoam import Command
+from support.stranger import stranger
+from twoam import Command, Observation, embodiment
 from twoam.errors import InputError
-from twoam.wire import RemoteError, Unreachable
+from twoam.libero import HAND
+from twoam.wire import RemoteError, Unreachable, VersionError
 from twoam.wire import keys as key_files
 from twoam_runtime import Policy
-from twoam_runtime.protocols import libero
 
-codec = pytest.importorskip("openpi_client.msgpack_numpy")
+image_tools = pytest.importorskip("openpi_client.image_tools")
 
 SCENE = random_observation()
 COMMAND = Command("pick up the {x} bowl", grasp=(100, 650), move=(500, 500))
 LIBERO = {"action_space": "libero_delta", "image_size": [12, 20]}
-
-
-@contextmanager
-def stranger(infer):
-    def handle(websocket):
-        with suppress(ConnectionClosed):
-            websocket.send(codec.packb({}))
-            for frame in websocket:
-                reply = infer(codec.unpackb(frame))
-                websocket.send(reply if isinstance(reply, str) else codec.packb(reply))
-
-    with serve(handle, "127.0.0.1", 0) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"openpi://127.0.0.1:{server.socket.getsockname()[1]}"
 
 
 def chunk_of(value):
@@ -71,7 +55,7 @@ def test_the_states_rotation_vector_does_not_jump_where_the_hand_points_down():
         rotation = angle * np.array([0.96, 0.28, 0])
         for sign in (1, -1):
             state = np.array([0, 0, 0, *sign * Rotation.from_rotvec(rotation).as_quat(), 0])
-            np.testing.assert_allclose(libero.write_state(state)[3:6], rotation, atol=1e-9)
+            np.testing.assert_allclose(HAND.encode(state[:7])[3:6], rotation, atol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -79,6 +63,11 @@ def test_the_states_rotation_vector_does_not_jump_where_the_hand_points_down():
     [
         (None, "does not say what its actions mean"),
         ({"action_space": "joints"}, "action_space"),
+        ({}, "either embodiment"),
+        (LIBERO | {"embodiment": "libero"}, "either embodiment"),
+        ({"embodiment": "driod"}, "Did you mean `droid`"),
+        ({"embodiment": "droid", "executed": 11}, "11 actions cannot be executed of a chunk of 10"),
+        ({"embodiment": "droid", "image_key": "observation/joint_position"}, "the same key"),
         (LIBERO | {"hint": {}}, "Did you mean `hints`"),
         (LIBERO | {"hints": {"grasp": "at {X}"}}, "hints"),
     ],
@@ -129,3 +118,66 @@ def test_twoam_serve_needs_no_declaration_and_loses_nothing(tmp_path):
     np.testing.assert_array_equal(served.calls[0][3], pinned)
     np.testing.assert_array_equal(chunk.noise, noise)
     np.testing.assert_array_equal(chunk.actions, served.predict(SCENE, COMMAND).actions)
+
+
+def test_a_droid_server_gets_what_openpis_own_client_would_send():
+    front, wrist = np.random.default_rng(0).integers(0, 256, (2, 180, 320, 3), np.uint8)
+    heard, state, actions = [], np.arange(8, dtype=np.float32), np.random.default_rng(1).normal(size=(15, 8))
+    declaration = {"embodiment": "DROID", "hints": {"grasp": "at ({x}, {y})"}}
+    with (
+        stranger(lambda request: heard.append(request) or {"actions": actions}) as url,
+        Policy.connect(url, declaration=declaration) as policy,
+    ):
+        chunk = policy.predict(Observation(images={"wrist_view": wrist, "agent_view": front}, state=state), COMMAND)
+    expected = {
+        "observation/exterior_image_1_left": image_tools.resize_with_pad(front, 224, 224),
+        "observation/wrist_image_left": image_tools.resize_with_pad(wrist, 224, 224),
+        "observation/joint_position": state[:7],
+        "observation/gripper_position": state[7:],
+        "prompt": "pick up the {x} bowl at (100, 650)",
+    }
+    np.testing.assert_equal(heard, [expected])
+    np.testing.assert_array_equal(chunk.actions, actions[:10].astype(np.float32))
+    contract = policy.contract
+    assert (contract.rate_hz, contract.executed, contract.action) == (15, 8, embodiment.load("droid").action)
+
+
+@pytest.mark.parametrize("first", ["cam_high", "top"])
+def test_a_file_declares_any_other_robot_and_alohas_cameras_bring_its_keys(first, tmp_path):
+    parts = '[{kind = "joints", count = 6, arm = "left"}, {kind = "joints", count = 6, arm = "right"}]'
+    (file := tmp_path / "two.toml").write_text(
+        f'cameras = ["{first}", "b", "c"]\nrate_hz = 50\nstate = {parts}\naction = {parts}\n'
+        'hints = {move = "to {x} {y}", point_range = 10}'
+    )
+    heard, views = (
+        [],
+        dict(zip([first, "b", "c"], np.random.default_rng(0).integers(0, 256, (3, 4, 6, 3), np.uint8), strict=True)),
+    )
+    declaration = {"embodiment": str(file), "image_size": [4, 6], "executed": 3}
+    with (
+        stranger(lambda request: heard.append(request) or {"actions": np.ones((50, 12))}) as url,
+        Policy.connect(url, declaration=declaration) as policy,
+    ):
+        policy.predict(Observation(images=views, state=np.arange(12)), COMMAND)
+    expected = {f"observation/{name}": value for name, value in (views | {"state": np.arange(12)}).items()}
+    if first == "cam_high":
+        expected = {"images": {name: np.moveaxis(view, 2, 0) for name, view in views.items()}, "state": np.arange(12)}
+    np.testing.assert_equal(heard, [expected | {"prompt": "pick up the {x} bowl to 5 5"}])
+    assert (policy.contract.rate_hz, policy.contract.executed) == (50, 3)
+
+
+def test_a_declared_embodiment_must_be_one_that_twoam_serve_can_give():
+    with serving(served := Witness(), "openpi") as address:
+        url = address.replace("ws", "openpi")
+        with pytest.raises(InputError, match="needs no declaration"):
+            Policy.connect(url, declaration={"embodiment": "so101"})
+        with Policy.connect(url, declaration={"embodiment": "libero", "image_size": [12, 20]}) as policy:
+            chunk = policy.predict(policy.contract.observe(SCENE.images, SCENE.state, served.contract.state), "go")
+    np.testing.assert_array_equal(served.calls[0][0].agent_view, SCENE.agent_view)
+    np.testing.assert_allclose(chunk.actions[0], [0.2, 0, -0.4, 0, 0, 0, -1], atol=1e-5)
+
+
+def test_a_server_of_another_release_is_named_as_such():
+    offer = {"contract": {"image_size": [8, 8], "action_space": "absolute_pose"}, "description": "", "bundle_hash": ""}
+    with stranger(None, {"twoam": offer}) as url, pytest.raises(VersionError, match="Install the same twoam on both"):
+        Policy.connect(url)

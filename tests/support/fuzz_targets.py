@@ -88,17 +88,20 @@ def peers(data):
 def peers_seeds():
     image, state = SCENE.agent_view, SCENE.state
     for conventions in ("libero", "twoam"):
-        request = {openpi.IMAGE: image, openpi.WRIST_IMAGE: image, openpi.STATE: state, "prompt": "go", "move": [1, 2]}
+        request = {"observation/image": image, "observation/wrist_image": image, "observation/state": state}
+        request |= {"prompt": "go", "move": [1, 2]}
         yield packing.pack(request | {"conventions": conventions}, packing.openpi_array)
+    aloha = {"images": dict.fromkeys(SCENE.images, image.transpose(2, 0, 1)), "state": state, "prompt": "go"}
+    yield packing.pack(aloha, packing.openpi_array)
     yield msgpack.packb({"type": "hello", "payload": {"protocol_version": 1}, "seq": 1})
     for form in ("png", "jpeg"):
         Image.fromarray(image).save(file := io.BytesIO(), form)
         images = {"agentview": {"__image__": True, "format": form, "data": file.getvalue()}, "wrist": image}
         payload = {"images": images, "states": state, "task_description": "go", "grasp": [1.5, 2]}
         yield packing.pack({"type": "observation", "payload": payload, "seq": 2}, packing.vla_eval_array)
-    video = dict.fromkeys(gr00t.VIEWS, image[None, None])
-    axes = {name: np.zeros((1, 1, 1 + (name == "gripper"))) for name in gr00t.AXES}
-    observation = {"video": video, "state": axes, "language": {gr00t.LANGUAGE: [["go"]]}}
+    video = dict.fromkeys(["image", "wrist_image"], image[None, None])
+    axes = {name: np.zeros((1, 1, 1 + (name == "gripper"))) for name in gr00t.CLIENTS[0].action}
+    observation = {"video": video, "state": axes, "language": {gr00t.CLIENTS[0].text: [["go"]]}}
     for codec in (packing.npy_array, packing.msgpack_numpy_array):
         yield packing.pack({"data": {"observation": observation, "options": {"place": [3, 4]}}}, codec)
     yield msgpack.packb({"endpoint": "get_modality_config", "api_token": "a token"})

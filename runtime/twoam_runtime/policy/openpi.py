@@ -1,55 +1,27 @@
 """A policy that an openpi server runs, such as π0.5."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from msgspec import Meta
+from msgspec.structs import replace
 
 from twoam import images
-from twoam.config import Settings, convert
-from twoam.embodiment import POSE_AND_GRIPPER, vectors
+from twoam.config import convert
+from twoam.embodiment import Embodiment, vectors
 from twoam.errors import InputError
-from twoam.libero import BINARY_DELTAS
-from twoam.messages import POINT_RANGE, Array, Chunk, Command, Observation, checked_floats
-from twoam.spec import Contract, Count, Side
+from twoam.messages import Array, Chunk, Command, Observation, checked_floats
+from twoam.spec import Contract, Letterbox
 from twoam.wire import keys as key_files
 from twoam.wire.address import Address
 from twoam.wire.errors import blaming
 from twoam_runtime.policy.backend import TIMEOUT_S, Backend
+from twoam_runtime.policy.openpi_declaration import Declaration
 from twoam_runtime.policy.openpi_link import OpenpiLink
 from twoam_runtime.policy.remote import floats
-from twoam_runtime.protocols import libero, openpi, packing
-
-Wording = Annotated[str, Meta(pattern=r"(?s)(?=.*\{x\})(?=.*\{y\})")]
-
-
-class Declaration(Settings, frozen=True, kw_only=True):
-    """What an openpi server does not say about itself. The defaults are those of `pi05_libero`."""
-
-    action_space: Literal["libero_delta", "absolute_pose"]
-    """`libero_delta` brings all of LIBERO's conventions, for images and state too. `absolute_pose` brings twoam's."""
-    horizon: Count = 10
-    rate_hz: Annotated[float, Meta(gt=0)] = 20.0
-    image_size: tuple[Side, Side] = (224, 224)
-    image_key: str = openpi.IMAGE
-    wrist_image_key: str = openpi.WRIST_IMAGE
-    state_key: str = openpi.STATE
-    hints: dict[Literal["grasp", "place", "move"], Wording] = {}
-    """How each hint is written into the prompt, as in `grasp it at ({x}, {y})`. One with no wording is left out."""
-    separator: str = " "
-    point_range: Count = POINT_RANGE
-    """What the right and bottom edges of the image are called in the prompt."""
-
-    def prompt(self, command: Command) -> str:
-        parts = [] if command.subtask is None else [command.subtask]
-        for name, point in command.points.items():
-            if wording := self.hints.get(name):  # type: ignore[call-overload]
-                x, y = (str(round(value * self.point_range / POINT_RANGE)) for value in point)
-                parts.append(wording.replace("{x}", x).replace("{y}", y))
-        if not parts:
-            raise InputError("this command has only points, and [policy.openpi.hints] gives no wording for them")
-        return self.separator.join(parts)
+from twoam_runtime.protocols import openpi, packing
+from twoam_runtime.protocols.client import Client, cut
 
 
 class OpenpiPolicy(Backend):
@@ -68,53 +40,38 @@ class OpenpiPolicy(Backend):
         urgent: bool = False,
     ) -> None:
         declared = None if declaration is None else convert(dict(declaration), Declaration, "[policy.openpi]")
+        resolved = None if declared is None else declared.resolve()
         token = None if keys is None else key_files.token(Path(keys).expanduser())
-        self._link = OpenpiLink(Address.parse(address, "openpi"), token, timeout_s)
-        self._declared, self._offer = declared, self._link.offer
-        if declared is not None:
-            self.contract = _contract(declared, self._offer)
-        elif self._offer is not None:
-            self.contract = self._offer.contract
-        else:
+        self._link = link = OpenpiLink(Address.parse(address, "openpi"), token, timeout_s)
+        self._declared, self._offer = declared, link.offer
+        try:
+            self.contract, self._client, self._conventions = _agree(resolved, link.offer, address)
+        except InputError:
             self.close()
-            raise InputError(
-                f"{address} does not say what its actions mean. Declare it in the config, "
-                'as in: [policy.openpi] action_space = "libero_delta"'
-            )
-        self.bundle_hash = self._offer.bundle_hash if self._offer else ""
-        self.description = f"{self._offer.description if self._offer else 'an openpi policy'}, at {self._link.address}"
-        served = self._offer.contract.action if self._offer else POSE_AND_GRIPPER
-        if self.contract.action == POSE_AND_GRIPPER != served:
-            self.close()
-            raise InputError(
-                f"[policy.openpi] declares absolute_pose, but the policy at {address} has {vectors.in_words(served)}"
-            )
+            raise
+        self.bundle_hash = link.offer.bundle_hash if link.offer else ""
+        self.description = f"{link.offer.description if link.offer else _stranger(link.metadata)}, at {link.address}"
 
     def predict(
         self, observation: Observation, command: Command, noise: Array | None = None, pinned: Array | None = None
     ) -> Chunk:
-        declared, contract = self._declared, self.contract
-        as_libero = declared is not None and declared.action_space == "libero_delta"
-        if pinned is not None and not contract.max_pinned:
+        if pinned is not None and not self.contract.max_pinned:
             raise InputError("this openpi policy takes no pinned actions")
         if noise is not None and self._offer is None:
             raise InputError("an openpi server draws its own noise")
-        views, state = [observation.agent_view, observation.wrist_view], observation.state
-        if as_libero:
-            views, state, command = [view[:, ::-1] for view in views], libero.write_state(state), libero.mirror(command)
+        theirs = self._client.embodiment
+        if theirs.mirrored != self.contract.mirrored:  # With `libero_delta`, the caller speaks twoam's conventions.
+            observation = theirs.observe(observation.images, observation.state, self.contract.state)
+            command = theirs.orient(command)
         request: dict[str, Any] = {"prompt": command.subtask, **command.points}
-        keys = openpi.IMAGE, openpi.WRIST_IMAGE, openpi.STATE
-        if declared is not None:
-            views = [images.resize(view, declared.image_size) for view in views]
-            keys = declared.image_key, declared.wrist_image_key, declared.state_key
-            if declared.hints or self._offer is None:
-                request = {"prompt": declared.prompt(command)}
+        if self._offer is None or (self._declared and self.contract.hints.has_hints):
+            request = {"prompt": self.contract.hints.text(command)}
         if self._offer is not None:
-            request["conventions"] = "libero" if as_libero else "twoam"
-            request |= {"noise": floats("noise", noise), "pinned": floats("pinned", pinned)}
-        reply = self._link.ask(request | dict(zip(keys, [*views, state], strict=True)))
+            request |= {"conventions": self._conventions, "noise": floats("noise", noise)}
+            request["pinned"] = floats("pinned", pinned)
+        reply = self._link.ask(request | self._inputs(observation))
         with blaming(self._link.address):
-            return self._read_chunk(reply, as_libero)
+            return self._read_chunk(reply)
 
     def see(self, observation: Observation) -> None:
         """The protocol has no such request."""
@@ -125,32 +82,80 @@ class OpenpiPolicy(Backend):
     def close(self) -> None:
         self._link.close()
 
-    def _read_chunk(self, reply: dict[Any, Any], as_libero: bool) -> Chunk:
+    def _inputs(self, observation: Observation) -> dict[str, Any]:
+        client = self._client
+        views = client.embodiment.select(observation.images)
+        inputs: dict[str, Any] = {client.key_of(name): self._resized(view) for name, view in views.items()}
+        if client.channels_first:
+            group = f"{openpi.IMAGES}/"
+            inputs = {openpi.IMAGES: {key.removeprefix(group): view.transpose(2, 0, 1) for key, view in inputs.items()}}
+        return inputs | cut(observation.state, client.state)
+
+    def _resized(self, view: Array) -> Array:
+        declared = self._declared
+        if declared is None:
+            return view
+        if declared.action_space:
+            return images.resize(view, declared.image_size)
+        return images.letterboxed(view, Letterbox(antialias=True), declared.image_size, "uint8")
+
+    def _read_chunk(self, reply: dict[Any, Any]) -> Chunk:
         horizon, width = self.contract.horizon, self.contract.action_dim
         actions = packing.array(reply, "actions")
         if actions.ndim != 2 or len(actions) < horizon or actions.shape[1] != width:
             raise InputError(
                 f"its actions have shape {actions.shape}, and at least {horizon} of {width} numbers were expected. "
-                "Check horizon and action_space under [policy.openpi]"
+                "Check horizon, and embodiment or action_space, under [policy.openpi]"
             )
         actions = checked_floats("its chunk", actions[:horizon].copy(), (horizon, width))
-        noise = packing.optional_array(reply, "noise") if self._offer else None
-        return Chunk(libero.read_actions(actions) if as_libero else actions, _infer_ms(reply), noise)
+        actions = vectors.convert(actions, self._client.embodiment.action, self.contract.action).astype(actions.dtype)
+        return Chunk(actions, _infer_ms(reply), packing.optional_array(reply, "noise") if self._offer else None)
 
 
-def _contract(declared: Declaration, offer: openpi.Offer | None) -> Contract:
-    return Contract(
-        image_size=declared.image_size,
-        horizon=declared.horizon,
-        action=BINARY_DELTAS if declared.action_space == "libero_delta" else POSE_AND_GRIPPER,
-        simulator_only=declared.action_space == "libero_delta",
-        noise_width=offer.contract.noise_width if offer else None,
-        # What twoam-serve knows, no declaration overrules.
-        rate_hz=offer.contract.rate_hz if offer else declared.rate_hz,
-        frame=offer.contract.frame if offer else "robot_base",
-        weights=offer.contract.weights if offer else "trained",
-        takes_hints=bool(declared.hints or (offer and offer.contract.takes_hints)),
+def _agree(
+    declared: tuple[Contract, Client] | None, offer: openpi.Offer | None, address: str
+) -> tuple[Contract, Client, str | None]:
+    """The contract, what the server is sent, and the name that twoam-serve has for those conventions."""
+    if offer is None:
+        if declared is None:
+            raise InputError(
+                f"{address} does not say what its actions mean. Declare it in the file that --config names, "
+                'as in: [policy.openpi] embodiment = "libero"'
+            )
+        return *declared, None
+    served = offer.contract
+    if declared is None:
+        return served, openpi.plain_client(served), "twoam"
+    contract, client = declared
+    contract = replace(  # What twoam-serve knows, no declaration overrules.
+        contract,
+        noise_width=served.noise_width,
+        rate_hz=served.rate_hz,
+        frame=served.frame,
+        weights=served.weights,
+        simulator_only=contract.simulator_only or served.simulator_only,
+        takes_hints=contract.takes_hints or served.takes_hints,
     )
+    theirs = client.embodiment
+    if _vectors(theirs) == _vectors(served):
+        return contract, openpi.plain_client(theirs), "twoam"
+    for name, known in openpi.CLIENTS.items():
+        if _vectors(theirs) == _vectors(known.embodiment):
+            return contract, known, name
+    raise InputError(
+        f"[policy.openpi] declares {vectors.in_words(theirs.action)}, but the policy at {address} has "
+        f"{vectors.in_words(served.action)}, or another state. twoam-serve needs no declaration: leave it out"
+    )
+
+
+def _vectors(robot: Embodiment) -> object:
+    return robot.state, robot.action, robot.mirrored
+
+
+def _stranger(metadata: dict[Any, Any]) -> str:
+    """Its metadata, often empty, is all that can tell one such server from another."""
+    digest = hashlib.sha256(repr(metadata).encode()).hexdigest()[:8]
+    return "an openpi policy" + f" with metadata {digest}" * bool(metadata)
 
 
 def _infer_ms(reply: dict[Any, Any]) -> float:

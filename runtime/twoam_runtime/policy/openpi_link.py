@@ -11,7 +11,6 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.protocol import State
 from websockets.sync.client import ClientConnection, connect
 
-from twoam.config import convert
 from twoam.errors import InputError
 from twoam.forks import after_fork
 from twoam.wire import RemoteError, Unreachable
@@ -92,10 +91,10 @@ class OpenpiLink:
         )
         self._websocket = websocket = opening.__enter__()  # The one way to open it that every version supports.
         try:
-            offer = packing.unpack(websocket.recv(self._timeout_s)).get("twoam")
+            self.metadata = packing.unpack(websocket.recv(self._timeout_s))
         except TimeoutError:
             raise Unreachable(f"{self.address} sent no metadata. Check that it speaks openpi's protocol") from None
-        return websocket, None if offer is None else convert(offer, openpi.Offer, f"the metadata of {self.address}")
+        return websocket, openpi.read_offer(self.metadata, self.address)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

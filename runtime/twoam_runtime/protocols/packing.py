@@ -72,7 +72,8 @@ def array(table: object, key: str) -> Array:
     """`table[key]`, which is nested lists of numbers, or an array in any of the peers' forms."""
     value = field(table, key)
     try:
-        result = _unpack_array(value) if isinstance(value, dict) else _from_lists(value)
+        is_array = isinstance(value, dict) and b"__npgeneric__" not in value
+        result = _unpack_array(value) if is_array else _from_lists(value)
     except (ValueError, TypeError, KeyError, OverflowError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)[:300]
         raise InputError(f"`{key}` is not an array of numbers: {reason}") from None

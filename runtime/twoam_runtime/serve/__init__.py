@@ -20,7 +20,7 @@ class PolicyServer(Protocol):
     address: str
 
     def serve(self, policy: Policy, ready: Callable[[], None] = ...) -> None:
-        """Answer until `stop`. `ready` is called once the policy is known to fit the protocol."""
+        """Answer until `stop`. `ready` is called once requests are taken."""
 
     def stop(self) -> None:
         """Any thread may call this."""

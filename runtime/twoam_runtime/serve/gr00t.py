@@ -1,5 +1,6 @@
-"""Isaac-GR00T's protocol: named endpoints behind a ZeroMQ REQ socket, with the keys of its LIBERO embodiment."""
+"""Isaac-GR00T's protocol: named endpoints behind a ZeroMQ REQ socket."""
 
+import dataclasses
 import hmac
 import socket
 from collections.abc import Callable
@@ -7,21 +8,46 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
+from twoam import embodiment
+from twoam.embodiment import Gripper, Joints, Parts
 from twoam.errors import InputError
+from twoam.libero import BINARY_DELTAS, LIBERO
 from twoam.messages import Array
+from twoam.spec import Contract
 from twoam.wire import keys as key_files
 from twoam.wire.address import Address
 from twoam.wire.router import Router
 from twoam.wire.server import explain
 from twoam_runtime.policy import Policy
-from twoam_runtime.protocols import libero, packing
+from twoam_runtime.protocols import packing
+from twoam_runtime.protocols.client import Client, Widths, cut, flatten, own_cameras, read_command
+from twoam_runtime.serve.adapter import Adapters
 
 MAX_BATCH = 32
-VIEWS = ("image", "wrist_image")
-AXES = ("x", "y", "z", "roll", "pitch", "yaw", "gripper")
+_TEXT = "annotation.human.task_description"
+_AXES = dict.fromkeys(["x", "y", "z", "roll", "pitch", "yaw"], 1)
 """Despite the names, the three angles are a rotation vector."""
-LANGUAGE = "annotation.human.action.task_description"
+_DROID, _SO101 = {"joint_position": 7, "gripper_position": 1}, {"single_arm": 5, "gripper": 1}
+
+
+def _client(name: str, robot: embodiment.Embodiment, state: Widths, action: Widths, text: str = _TEXT) -> Client:
+    cameras = {f"video.{camera}": camera for camera in robot.cameras}
+    return Client(name, robot, cameras, {f"state.{key}": width for key, width in state.items()}, action, text)
+
+
+CLIENTS = (
+    _client(
+        "LIBERO",
+        replace(LIBERO, action=BINARY_DELTAS),
+        _AXES | {"gripper": 2},
+        _AXES | {"gripper": 1},
+        "annotation.human.action.task_description",
+    ),
+    _client("DROID", replace(embodiment.load("droid"), action=(Joints(count=7), Gripper(binary=True))), _DROID, _DROID),
+    _client("SO-101", embodiment.load("so101"), _SO101, _SO101),
+)
 
 
 class Gr00tServer:
@@ -33,7 +59,6 @@ class Gr00tServer:
         self.address, self.stop, self.close = str(self._router.address), self._router.stop, self._router.close
 
     def serve(self, policy: Policy, ready: Callable[[], None] = lambda: None) -> None:
-        libero.check_fit(policy.contract)
         ready()
         for request in self._router:
             self._router.reply(request, *answer(policy, request.body, self._token))
@@ -65,7 +90,10 @@ def _call(policy: Policy, endpoint: object, data: Any) -> bytes:
     if endpoint == "get_action":
         return _get_action(policy, packing.field(data, "observation"), data.get("options"))
     if endpoint == "get_modality_config":
-        keys = {"video": VIEWS, "state": AXES, "action": AXES, "language": [LANGUAGE]}
+        adapter = _adapters(policy.contract).preferred
+        keys: dict[str, list[str]] = {"video": [], "state": [], "action": [*adapter.client.action]}
+        for group, _, name in (key.partition(".") for key in [*adapter.keys(), f"language.{adapter.client.text}"]):
+            keys.setdefault(group, []).append(name)
         steps = {"action": list(range(policy.contract.horizon))}
         markers = {"__ModalityConfig_class__": True, "__ModalityConfig__": True}  # N1.6's, and its successors'.
         configs = {name: {"delta_indices": steps.get(name, [0]), "modality_keys": keys[name]} for name in keys}
@@ -77,35 +105,40 @@ def _call(policy: Policy, endpoint: object, data: Any) -> bytes:
     raise InputError(f"the endpoint {endpoint!r} is not served. Use get_action, get_modality_config, ping or reset")
 
 
+def _adapters(contract: Contract) -> Adapters:
+    own = _client("its own", contract, _by_part(contract.state), _by_part(contract.action))
+    return Adapters(contract, CLIENTS, [dataclasses.replace(own, cameras=own_cameras(contract, "video."))])
+
+
+def _by_part(parts: Parts) -> Widths:
+    """Keys such as `pose` and `left_joints`. A second part of the same kind is `pose_2`."""
+    kinds = ["_".join(filter(None, (part.arm, type(part).__name__.lower()))) for part in parts]
+    counts = (kinds[:index].count(kind) for index, kind in enumerate(kinds))
+    names = (f"{kind}_{count + 1}" if count else kind for kind, count in zip(kinds, counts, strict=True))
+    return {name: part.width for name, part in zip(names, parts, strict=True)}
+
+
 def _get_action(policy: Policy, observation: Any, options: Any) -> bytes:
     if not isinstance(observation, dict) or not isinstance(options, dict | None):
         raise InputError("`observation` and `options` must be maps")
     # GR00T's policies take {video: {image}}. Its simulators send {video.image}, and expect {action.x} back.
     nested = "video" in observation
-    flat = _flatten(observation) if nested else observation
-    views = [_latest(flat, f"video.{name}", rank=5) for name in VIEWS]
-    axes = [_latest(flat, f"state.{name}", rank=3) for name in AXES]
-    texts = packing.field(flat, LANGUAGE)
-    if not isinstance(texts, list) or any(len(part) != len(texts) for part in views + axes):
+    flat = flatten(observation, ("video", "state", "language"), ".")
+    adapter = _adapters(policy.contract).choose(flat)
+    client, keys = adapter.client, adapter.keys(flat)
+    batches = {key: _latest(flat, key, rank=5 if key in client.cameras else 3) for key in keys}
+    texts = packing.field(flat, f"language.{client.text}" if nested else client.text)
+    if not isinstance(texts, list) or any(len(batch) != len(texts) for batch in batches.values()):
         raise InputError("the views, the state and the list of descriptions must have one batch size")
     chunks = []
-    for agent_view, wrist_view, state, text in zip(*views, np.concatenate(axes, axis=1), texts, strict=True):
-        seen = libero.read_observation(agent_view, wrist_view, state)
-        command = libero.read_command(text[-1] if text and isinstance(text, list) else text, options or {})
-        chunk = policy.predict(seen, libero.mirror(command))
-        chunks.append(libero.write_actions(chunk.actions, seen.state, policy.contract))
-    actions = np.stack(chunks)
-    actions[..., -1] = actions[..., -1] < 0  # GR00T's gripper is 1 when open and 0 when closed.
-    action = {name if nested else f"action.{name}": actions[..., [axis]] for axis, name in enumerate(AXES)}
-    sent_npy = "as_npy" in flat["video.image"]
+    for index, text in enumerate(texts):
+        sample = {key: batch[index] for key, batch in batches.items()}
+        command = read_command(text[-1] if text and isinstance(text, list) else text, options or {})
+        chunk = policy.predict(adapter.observation(sample, sample.__getitem__), adapter.command(command))
+        chunks.append(adapter.actions(chunk.actions, sample.__getitem__))
+    action = {key if nested else f"action.{key}": part for key, part in cut(np.stack(chunks), client.action).items()}
+    sent_npy = "as_npy" in flat[keys[0]]
     return packing.pack([action, {}], packing.npy_array if sent_npy else packing.msgpack_numpy_array)
-
-
-def _flatten(observation: dict[Any, Any]) -> dict[str, Any]:
-    flat = {LANGUAGE: packing.field(packing.field(observation, "language"), LANGUAGE)}
-    for group, names in (("video", VIEWS), ("state", AXES)):
-        flat |= {f"{group}.{name}": packing.field(packing.field(observation, group), name) for name in names}
-    return flat
 
 
 def _latest(observation: dict[Any, Any], key: str, rank: int) -> Array:

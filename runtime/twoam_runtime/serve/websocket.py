@@ -68,7 +68,6 @@ class WebsocketServer:
         self.address = str(parsed._replace(port=self._socket.getsockname()[1]))
 
     def serve(self, policy: Policy, ready: Callable[[], None] = lambda: None) -> None:
-        self._open_conversation(policy)  # It raises if the policy does not fit.
         # One worker, whose queue holds at most one message of each client, so they take turns.
         with ThreadPoolExecutor(1, "policy") as worker:
             asyncio.run(self._serve(policy, worker, ready))
