@@ -31,7 +31,7 @@ test-network: .venv/.dev
 	$(PYTEST) -m slow tests/run/test_network.py
 
 test-agent: .venv/.dev
-	$(PYTEST) -m slow -s tests/agent/test_episodes.py
+	$(PYTEST) -m slow -s tests/agent/test_episodes.py tests/agent/test_real_time.py
 
 test-vlm: .venv/.dev
 	tests/agent/set_up_vlm.sh $(BIN)/python build/vlm

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from twoam.config import Settings
 from twoam.grip import Grip
 from twoam.messages import Point
+from twoam.steering import Count
 from twoam_agent.plan import Kind, Plan, kind_of
 
 NEAR = 60.0
@@ -20,7 +21,7 @@ MISSES_BEFORE_RETRY = 2
 class Ledger(Settings, frozen=True):
     plan: Plan
     passed: int = 0
-    """Stages confirmed, over all repetitions. It never goes down."""
+    """Stages confirmed, over all repetitions. Only the operator lowers it."""
     regrasping: bool = False
     """The object was dropped, and is being picked up again for the same place stage."""
     retries: int = 0
@@ -38,6 +39,10 @@ class Ledger(Settings, frozen=True):
     def repetitions(self) -> int:
         """How many are complete."""
         return self.passed // len(self.plan.stages)
+
+    @property
+    def count(self) -> Count:
+        return Count(self.repetitions, self.plan.repeat)
 
     @property
     def index(self) -> int:
@@ -86,13 +91,13 @@ class Ledger(Settings, frozen=True):
         return possible if self.kind != "other" else seen != (not possible)
 
     def reached(self) -> "Ledger":
-        ledger = replace(self, passed=self.passed + (not self.regrasping), regrasping=False)._entered()
-        if ledger.kind != "pick":
-            return ledger
-        # An object that was put back is where it was. Any other must be found again.
-        place_index = ledger.plan.transfer(ledger.index)[1]
-        origin, destination = ledger.point(ledger.index), None if place_index is None else ledger.point(place_index)
-        return ledger if origin and destination and math.dist(origin, destination) <= NEAR else ledger._unsighted()
+        return self._at(self.passed + (not self.regrasping))
+
+    def corrected(self, repetitions: int, hand: Grip) -> "Ledger":
+        """The next repetition starts from its first stage, unless the hand is in the middle of one."""
+        stages = len(self.plan.stages)
+        passed = repetitions * stages + (0 if hand.released else self.passed % stages)
+        return replace(self, hand=hand)._at(min(passed, self.plan.length))
 
     def missed(self, patience: int = MISSES_BEFORE_RETRY) -> "Ledger":
         """A pick that failed simply goes on. A place that failed needs its object picked up again."""
@@ -110,6 +115,15 @@ class Ledger(Settings, frozen=True):
         marks = [">" if i == self.index and not self.finished else "x" if i < passed else " " for i in range(count)]
         stages = [f"[{mark}] {stage}" for mark, stage in zip(marks, self.plan.stages, strict=True)]
         return (f"{metrics} confirmed" + (f", {self.retries} tried again" if self.retries else ""), *stages)
+
+    def _at(self, passed: int) -> "Ledger":
+        ledger = replace(self, passed=passed, regrasping=False)._entered()
+        if ledger.kind != "pick":
+            return ledger
+        # An object that was put back is where it was. Any other must be found again.
+        place_index = ledger.plan.transfer(ledger.index)[1]
+        origin, destination = ledger.point(ledger.index), None if place_index is None else ledger.point(place_index)
+        return ledger if origin and destination and math.dist(origin, destination) <= NEAR else ledger._unsighted()
 
     def _entered(self) -> "Ledger":
         return replace(self, misses=0, hand=self.hand.afresh())

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from twoam.config import Settings
 from twoam.errors import TwoamError
 from twoam.files import atomic
+from twoam.steering import AgentView, Correction
 from twoam_agent.ledger import Ledger
 
-VERSION = 1
+VERSION = 2
 MAX_ENTRIES = 32
 MAX_KEYFRAMES = 4
 KEPT_EPISODES = 100
@@ -40,6 +41,15 @@ class Memory(Settings, frozen=True, kw_only=True):
     releases: int = 0
     """With no ledger, this is the count that outlasts the log."""
     done: bool = False
+    correction: Correction | None = None
+    """The last that was taken."""
+
+    def corrected(self, view: AgentView) -> "Memory":
+        if self.ledger is None or view.correction is None or view.correction == self.correction:
+            return self
+        ledger = self.ledger.corrected(view.correction.done, self.ledger.hand.after(view.state, view.frame))
+        memory = replace(self, ledger=ledger, done=ledger.finished, correction=view.correction)
+        return memory.noting(f"The operator corrected the repetitions complete to {ledger.repetitions}.")
 
     def noting(self, text: str, keyframe: bytes | None = None) -> "Memory":
         memory = replace(self, log=(*self.log, Entry(text, keyframe)))
@@ -61,6 +71,11 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
+def _upgraded(memory: Memory) -> Memory:
+    """Version 1 lacks only `correction`."""
+    return replace(memory, version=VERSION)
+
+
 class Store:
     """One file for each episode, so that several Agents can share a folder."""
 
@@ -75,9 +90,9 @@ class Store:
         path = self.path(episode)
         try:
             text = path.read_text(encoding="utf-8-sig")
-            if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
-                raise ValueError(f"it has version {version}, and this twoam reads version {VERSION}")
-            return msgspec.json.decode(text, type=Memory)
+            if (version := msgspec.json.decode(text, type=_Versioned).version) not in (1, VERSION):
+                raise ValueError(f"it has version {version}, and this twoam reads up to version {VERSION}")
+            return _upgraded(msgspec.json.decode(text, type=Memory))
         except FileNotFoundError:
             return None
         except (OSError, ValueError, msgspec.DecodeError) as error:

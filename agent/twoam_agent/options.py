@@ -9,6 +9,7 @@ from msgspec import Meta
 from twoam.cli import options
 from twoam.config import Settings, convert
 from twoam.errors import InputError
+from twoam.grip import PICKED_UP_M
 from twoam.messages import MAX_IMAGE_SIDE
 from twoam.steering import MAX_TTL_S
 
@@ -30,9 +31,10 @@ class VlmOptions(Settings, frozen=True, kw_only=True):
     context_tokens: Annotated[int, Meta(ge=1024)] = 4096
     reply_tokens: Annotated[int, Meta(ge=64)] = 320
     timeout_s: Annotated[float, Meta(gt=0, le=3600)] = 30.0
-    ttl_s: Lifetime = 5.0
+    ttl_s: Lifetime | None = None
+    """None follows the VLM's speed."""
     move_ttl_s: Lifetime = 2.0
-    lift_m: Annotated[float, Meta(ge=0, le=1)] = 0.05
+    lift_m: Annotated[float, Meta(ge=0, le=1)] = PICKED_UP_M
 
     def __post_init__(self) -> None:
         if self.dialect not in DIALECTS:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from twoam.config import Settings
+from twoam.steering import MAX_REPETITIONS
 from twoam_agent.client import BadReply
 
 Kind = Literal["pick", "place", "other"]
@@ -29,6 +30,13 @@ class Plan(Settings, frozen=True):
     @property
     def length(self) -> int:
         return len(self.stages) * self.repeat
+
+    def folded(self) -> "Plan":
+        """The same work, with repetitions that were spelled out as stages made a count."""
+        whole = len(self.stages)
+        period = next(n for n in range(1, whole + 1) if self.stages[:n] * (whole // n) == self.stages)
+        repeat = self.length // period
+        return Plan(self.stages[:period], repeat) if repeat <= MAX_REPETITIONS else self
 
     def transfer(self, index: int) -> tuple[int | None, int | None]:
         """The pick that stage `index` belongs to, and the place that ends it, where they exist."""

@@ -10,12 +10,12 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from twoam.messages import HINTS, Point
+from twoam.steering import MAX_REPETITIONS
 from twoam_agent.client import BadReply
 from twoam_agent.dialect import Coordinates
 
 MAX_SUBTASK_CHARS = 200
 MAX_STAGES = 24
-MAX_REPEAT = 1000
 
 Sentence = Annotated[str, Meta(max_length=MAX_SUBTASK_CHARS)]
 
@@ -24,7 +24,7 @@ class Reply(msgspec.Struct, frozen=True):
     """Null and a missing key both mean absent. Other keys are ignored."""
 
     plan: Annotated[tuple[Sentence, ...], Meta(max_length=MAX_STAGES)] | None = None
-    repeat: Annotated[int, Meta(ge=1, le=MAX_REPEAT)] | None = None
+    repeat: Annotated[int, Meta(ge=1, le=MAX_REPETITIONS)] | None = None
     seen: bool | None = None
     """Whether the picture shows the current stage's outcome."""
     subtask: Sentence | None = None
@@ -47,7 +47,7 @@ def schema(keys: Sequence[str], coordinates: Coordinates) -> dict[str, Any]:
     point = {"type": "array", "items": integer(0, max(coordinates.limits)), "minItems": 2, "maxItems": 2}
     kinds = {
         "plan": optional({"type": "array", "items": sentence, "maxItems": MAX_STAGES}),
-        "repeat": integer(1, MAX_REPEAT),
+        "repeat": integer(1, MAX_REPETITIONS),
         "seen": {"type": "boolean"},
         "subtask": optional(sentence),
         **dict.fromkeys(HINTS, optional(point)),

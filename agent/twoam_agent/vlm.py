@@ -48,18 +48,18 @@ class VlmAgent:
         self._memory: Memory | None = None
 
     def decide(self, view: AgentView) -> Decision:
-        memory = self._recall(view)
-        command = None
+        stored = self._recall(view)
+        memory, command = stored.corrected(view), None
         if not memory.done:
             # The round works on a copy, so a failure at any point leaves memory as it was.
             round_ = _Round(self, view, memory)
-            command = round_.run()
-            if self._store is not None and round_.memory != memory:
-                self._store.save(round_.memory)
-            memory = round_.memory
+            command, memory = round_.run(), round_.memory
+        if self._store is not None and memory != stored:
+            self._store.save(memory)
         self._memory = memory
-        ttl_s, move_ttl_s = self.options.ttl_s, min(self.options.move_ttl_s, self.options.ttl_s)
-        return Decision(view.episode, view.frame, command, memory.done, ttl_s, move_ttl_s, memory.lines())
+        ttl_s, move_ttl_s = self.options.ttl_s, self.options.move_ttl_s
+        count = None if memory.ledger is None else memory.ledger.count
+        return Decision(view.episode, view.frame, command, memory.done, ttl_s, move_ttl_s, memory.lines(), count)
 
     def _recall(self, view: AgentView) -> Memory:
         instruction = (self.options.instruction or view.instruction).strip()
@@ -81,8 +81,8 @@ class _Round:
         self._command_keys = ("subtask", *(HINTS if self._options.hints else ()), "done")
 
     def run(self) -> Command | None:
-        ledger = self.memory.ledger
-        hand = (Grip() if ledger is None else ledger.hand).after(self._view.state, self._view.frame)
+        view, ledger = self._view, self.memory.ledger
+        hand = (Grip() if ledger is None else ledger.hand).after(view.state, view.frame, view.rise_m)
         if ledger is not None:
             command = self._follow(*self._report(replace(ledger, hand=hand)))
         else:
@@ -111,7 +111,7 @@ class _Round:
         planning = ("plan", "repeat") if self.memory.releases == 0 else ()
         reply = self._ask((*planning, *self._command_keys), self._picture, check)
         if reply.plan:
-            ledger = self._sighted(Ledger(Plan(reply.plan, reply.repeat or 1), hand=hand), reply)
+            ledger = self._sighted(Ledger(Plan(reply.plan, reply.repeat or 1).folded(), hand=hand), reply)
             return self._steer(ledger, reply)
         if not reply.done:
             return Command(reply.subtask, reply.grasp, reply.place, reply.move)

@@ -7,6 +7,9 @@ from twoam.pose import GRIPPER
 CLOSED = 0.08
 """Fingers stop on what they hold, so a wide object closes them very little."""
 PATIENCE_TICKS = 30
+PICKED_UP_M = 0.05
+STILL_M = 0.0002
+"""A hand that rises less in a tick has reached the top of its lift."""
 
 
 class Grip(Settings, frozen=True):
@@ -19,9 +22,10 @@ class Grip(Settings, frozen=True):
     tick: int = 0
     closed_at: int | None = None
 
-    def after(self, state: Array, tick: int) -> "Grip":
+    def after(self, state: Array, tick: int, rise_m: float = 0.0) -> "Grip":
+        """`rise_m` is a lift that was measured between this state and the last."""
         closure, height_m = float(state[GRIPPER]), float(state[2])
-        lowest_m = height_m if self.lowest_m is None else min(height_m, self.lowest_m)
+        lowest_m = height_m - rise_m if self.lowest_m is None else min(height_m - rise_m, self.lowest_m)
         closed_at = None if closure < CLOSED else tick if self.closed_at is None else self.closed_at
         return Grip(closure, max(closure, self.tightest), height_m, lowest_m, tick, closed_at)
 
@@ -34,8 +38,25 @@ class Grip(Settings, frozen=True):
         """Halfway open is enough: waiting for the fingers to finish would cost a round."""
         return self.closure < max(CLOSED, self.tightest / 2)
 
+    @property
+    def rise_m(self) -> float:
+        return 0.0 if self.lowest_m is None else self.height_m - self.lowest_m
+
     def lifted(self, lift_m: float) -> bool:
-        if self.closed_at is None or self.lowest_m is None:
-            return False
-        # A slow Agent can miss the lowest point altogether, so a grip that lasts counts too.
-        return self.height_m - self.lowest_m >= lift_m or self.tick - self.closed_at >= PATIENCE_TICKS
+        # A policy may hold an object only just clear of the table, so a grip that lasts counts too.
+        return self.closed_at is not None and (self.rise_m >= lift_m or self.tick - self.closed_at >= PATIENCE_TICKS)
+
+
+class Carry(Settings, frozen=True):
+    """The gripper since it last let go, for whoever sees every tick."""
+
+    grip: Grip = Grip()
+    lifted: bool = False
+    """From the top of the lift, where a picture shows it best."""
+
+    def after(self, state: Array, tick: int) -> "Carry":
+        grip = self.grip.after(state, tick)
+        if grip.released:
+            return Carry(grip.afresh())
+        at_top = grip.rise_m >= PICKED_UP_M and grip.height_m - self.grip.height_m < STILL_M
+        return Carry(grip, self.lifted or at_top)

@@ -8,6 +8,8 @@ from twoam.errors import InputError
 from twoam.messages import Array, Command, Message, check_image, check_text, checked_state
 
 MAX_TTL_S = 60.0
+SLACK_S = 5.0
+"""How late an Agent's next answer may be before a command with no `ttl_s` expires."""
 MAX_REPETITIONS = 1000
 
 Repetitions = Annotated[int, Meta(ge=0, le=MAX_REPETITIONS)]
@@ -18,6 +20,13 @@ class Count(Message, frozen=True):
 
     done: Repetitions
     total: Repetitions
+
+
+class Correction(Message, frozen=True):
+    """The operator's word on how many repetitions were done at a frame."""
+
+    done: Repetitions
+    frame: int
 
 
 class AgentView(Message, frozen=True, tag=True):
@@ -31,8 +40,10 @@ class AgentView(Message, frozen=True, tag=True):
     """The agent view: the policy's crop, at any resolution."""
     state: Array
     """The first arm's xyz, xyzw and gripper, whatever the policy takes."""
-    corrected_count: Repetitions | None = None
-    """The repetitions done, by the operator's word. It comes with every view until one of them is answered."""
+    correction: Correction | None = None
+    """It comes with every view until one of them is answered, and is to be taken once."""
+    rise_m: float = 0.0
+    """How far the hand has risen with its fingers closed, over every tick. The views alone would miss some of it."""
 
     def __post_init__(self) -> None:
         check_text("instruction", self.instruction)
@@ -48,7 +59,8 @@ class Decision(Message, frozen=True, tag=True):
     """The source frame. Lifetimes run from it on the runtime's clock, so no clock is compared across hosts."""
     command: Command | None = None
     done: bool = False
-    ttl_s: float = 5.0
+    ttl_s: float | None = None
+    """None lasts until the next answer is `SLACK_S` later than this one was, however slow the Agent is."""
     move_ttl_s: float = 2.0
     """A move hint goes stale sooner than the rest of its command, and is then dropped alone."""
     memory: tuple[str, ...] = ()
@@ -59,7 +71,7 @@ class Decision(Message, frozen=True, tag=True):
     def __post_init__(self) -> None:
         if self.done and self.command is not None:
             raise InputError("a decision that says done carries no command")
-        if not (0 < self.ttl_s <= MAX_TTL_S and 0 < self.move_ttl_s <= MAX_TTL_S):
+        if not all(ttl_s is None or 0 < ttl_s <= MAX_TTL_S for ttl_s in (self.ttl_s, self.move_ttl_s)):
             raise InputError(f"ttl_s and move_ttl_s must be above 0 and at most {MAX_TTL_S:g}")
 
 

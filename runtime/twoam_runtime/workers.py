@@ -100,10 +100,10 @@ class InlineWorker:
         return self._outcome is not None
 
     def submit(self, job: Job) -> None:
+        start_s, outcome = max(self._clock.now(), self._ready_s), _attempt(job)
         delay_s = self._delay_s() if callable(self._delay_s) else self._delay_s
-        outcome = _attempt(job)
         self._outcome = outcome._replace(elapsed_ms=outcome.elapsed_ms + delay_s * 1000)
-        self._ready_s = round(self._clock.now() + delay_s, 9)
+        self._ready_s = round(start_s + delay_s, 9)
 
     def take(self, wait_s: float = 0.0) -> Outcome | None:
         if self._clock.now() < self._ready_s:

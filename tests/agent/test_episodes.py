@@ -14,7 +14,7 @@ import pytest
 
 from support.browser import click_point, console_page
 from support.runs import Run, audit, only_recording
-from support.vlm import Oracle, Sight
+from support.vlm import Oracle, sight
 from twoam_runtime import Policy
 from twoam_runtime.recording import Recording
 from twoam_runtime.run.episode import run_episode
@@ -36,12 +36,6 @@ open_robot = robot.open_robot
 robot.open_robot = lambda *arguments: (world := open_robot(*arguments)).agent_options and world
 raise SystemExit(main())
 """
-
-
-def sight(truth, task):
-    bowl, plate = truth.plan(TASKS[task])[0]
-    others = [truth.point(name) for name in truth.names if name not in (bowl, plate)]
-    return Sight(truth.lifted(bowl), truth.rests_at(bowl, plate), truth.point(bowl), truth.point(plate), others)
 
 
 def published_truth(folder, task):

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from support.table import PLATE, Table
 from support.vlm import Oracle
 from twoam import Command
+from twoam.steering import Correction, Count
 from twoam_agent.client import BadReply
 from twoam_agent.plan import Plan
 
@@ -152,7 +153,29 @@ def test_a_plan_that_miscounts_or_cannot_be_done_is_refused(stages, repeat, inst
         Plan(tuple(stages), repeat).check(instruction, holding=False)
 
 
-@pytest.mark.parametrize("stages", [[PICK, PLACE] * 3, [PICK, "shake it three times", PLACE]])
-def test_a_count_may_be_spelled_out_in_the_plan(server, open_agent, stages):
+@pytest.mark.parametrize(
+    ("stages", "count"),
+    [([PICK, PLACE] * 3, "0 of 3 repetitions"), ([PICK, "shake it three times", PLACE], "0 of 3 stages")],
+)
+def test_a_count_may_be_spelled_out_in_the_plan(server, open_agent, stages, count):
     server.replies({"plan": stages})
-    assert open_agent().decide(Table(times=3).view()).memory[0] == f"0 of {len(stages)} stages confirmed"
+    assert open_agent().decide(Table(times=3).view()).memory[0] == f"{count} confirmed"
+
+
+def test_a_correction_is_taken_once_even_across_a_restart(server, open_agent, tmp_path):
+    table = Table(times=4)
+    server.answer = Oracle(table.look)
+    table.run(open_agent(memory=str(tmp_path)), rounds=1)
+    for _ in range(5):
+        decision = open_agent(memory=str(tmp_path)).decide(replace(table.view(), correction=Correction(2, 16)))
+        table.play(decision.command)
+    assert (table.returns, decision.count) == (1, Count(3, 4))
+
+
+@pytest.mark.parametrize(("rounds", "stage"), [(3, PLACE), (4, PICK)], ids=["carrying", "let go and not yet counted"])
+def test_a_correction_keeps_the_stage_only_while_the_hand_holds_something(server, open_agent, rounds, stage):
+    table, agent = Table(times=3), open_agent()
+    server.answer = Oracle(table.look)
+    table.run(agent, rounds=rounds)
+    decision = agent.decide(replace(table.view(), correction=Correction(1, 16 * rounds)))
+    assert (decision.command.subtask, decision.count) == (stage, Count(1, 3))

@@ -81,7 +81,7 @@ def test_a_version_1_file_resumes(server, open_agent, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "reason"),
-    [("", "cannot be resumed"), ('{"version": 2, "new": 1}', "version 2"), ('{"version": 1}', "episode")],
+    [("", "cannot be resumed"), ('{"version": 3, "new": 1}', "version 3"), ('{"version": 1}', "episode")],
 )
 def test_a_damaged_file_stops_the_episode_rather_than_restart_its_count(open_agent, tmp_path, text, reason):
     Store(tmp_path).path("e").write_text(text)

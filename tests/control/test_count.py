@@ -6,7 +6,7 @@ from twoam.steering import Count
 
 
 def corrections(rig):
-    return [view.corrected_count for view in rig.agent.views]
+    return [view.correction and view.correction.done for view in rig.agent.views]
 
 
 def test_a_correction_voids_the_command_and_the_round_in_flight_and_reaches_the_agent_once():
@@ -35,4 +35,4 @@ def test_the_count_outlasts_the_agent_and_ends_with_the_episode():
     rig.run(5, corrected_count=7)
     assert rig.loop.state.steering.count == Count(2, 2)
     rig.run(press=["reset"])
-    assert (rig.loop.state.steering.count, rig.loop.state.steering.corrected_count) == (None, None)
+    assert (rig.loop.state.steering.count, rig.loop.state.steering.correction) == (None, None)

@@ -57,7 +57,8 @@ def test_a_stale_move_hint_is_dropped_alone_and_an_expired_command_holds():
 
 def test_the_guard_caps_a_commands_lifetime():
     rig = Rig(Scripted(lambda s: along_y(s, 0)), Says(ttl_s=60), agent_s=iter([0, 99]).__next__)
-    assert [output.mode for output in rig.run(302)[-2:]] == ["moving", "waiting"]
+    assert rig.run(2)[-1].command == GO
+    assert [output.mode for output in rig.run(301)[-2:]] == ["moving", "waiting"]  # 15 s after it came.
 
 
 def test_a_command_that_is_only_a_move_hint_expires_with_it():

@@ -382,6 +382,20 @@ FAULTS = {
             "wire/test_serve.py::test_the_port_opens_and_ready_is_said_only_after_warm_up",
         ),
     ],
+    "a slow Agent's command outlives its scene": [
+        Removal(
+            f"{RUNTIME}control/steering.py",
+            "round_s + limits.agent_silence_s, ",
+            "",
+            "control/test_lifetimes.py::test_a_slow_agent_is_followed_and_holds_the_arm_within_15_s_of_hanging",
+        ),
+        Removal(
+            f"{RUNTIME}control/steering.py",
+            "decision.command is None or self.outdated",
+            "decision.command is None",
+            "control/test_lifetimes.py::test_no_command_from_before_the_operator_stepped_in_is_followed_after",
+        ),
+    ],
     "the prompt is silently cut": [
         Removal(
             f"{AGENT}vlm.py",

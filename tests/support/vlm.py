@@ -12,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from twoam_sim.tasks import TASKS
+
 
 class Raw(NamedTuple):
     """An HTTP response, in place of a completion."""
@@ -109,6 +111,12 @@ class Sight(NamedTuple):
     plate: tuple
     others: list
     """Where the other objects are."""
+
+
+def sight(truth, task):
+    bowl, plate = truth.plan(TASKS[task])[0]
+    others = [truth.point(name) for name in truth.names if name not in (bowl, plate)]
+    return Sight(truth.lifted(bowl), truth.rests_at(bowl, plate), truth.point(bowl), truth.point(plate), others)
 
 
 class Oracle:

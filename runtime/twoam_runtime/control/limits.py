@@ -34,8 +34,10 @@ class Limits(Settings, frozen=True, kw_only=True):
     state_age_s: float = 0.15
     chunk_age_s: float = 2.5
     """Counted from the observation that the chunk was computed from."""
-    command_age_s: float = 15.0
-    """Caps the lifetime that an Agent asks for."""
+    command_age_s: float = 60.0
+    """Caps a command's lifetime, counted from the frame that the Agent saw."""
+    agent_silence_s: float = 15.0
+    """Caps it counted from the Agent's answer, so this is the longest that the arm follows a hung Agent."""
     tick_gap_s: float = 0.2
     """The longest pause between two ticks of a moving arm."""
 

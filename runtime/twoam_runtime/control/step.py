@@ -12,7 +12,7 @@ from twoam_runtime.control import guard
 from twoam_runtime.control.rules import Rules
 from twoam_runtime.control.schedule import Schedule
 from twoam_runtime.control.signals import ChunkRequest, Event, Inputs, Outputs, Peer, Routine
-from twoam_runtime.control.steering import Round, Steering, for_policy
+from twoam_runtime.control.steering import Steering, for_policy
 
 RETRY_S: dict[Peer, float] = {"policy": 0.25, "agent": 1.0}
 LOCKSTEP_ATTEMPTS = 5
@@ -98,11 +98,14 @@ class _Tick:
             self.press(button)
         self.receive()
         if inputs.corrected_count is not None:
-            state.steering = state.steering.corrected(inputs.corrected_count)
+            state.steering = state.steering.corrected(inputs.corrected_count, state.tick)
             self.events.append(Event("operator", f"corrected the count to {inputs.corrected_count}"))
         if not self.busy:  # A routine is about to change what the robot reported.
             self.check_robot()
 
+        if rules.version > 1:
+            hand = None if self.stopped else rules.body.hand(inputs.state)
+            state.steering = state.steering.watching(hand, state.tick, inputs.override is not None)
         command = self.choose_command()
         stale = guard.stale_sensor(inputs, rules.contract, rules.limits)
         obstacle = stale or inputs.outages.get("policy") or (command if isinstance(command, str) else None)
@@ -168,8 +171,6 @@ class _Tick:
             state.steering = state.steering.for_next_episode()
             if self.rules.reset_opens_gripper:
                 state.grips = None
-        elif button == "clear" and not state.steering.done:
-            state.steering = state.steering.forgotten()  # Whatever caused the fault may have changed the scene.
         if button in ("clear", "reset", "home"):
             self.routines.append(button)
 
@@ -181,7 +182,7 @@ class _Tick:
     def receive(self) -> None:
         rules, state, inputs = self.rules, self.state, self.inputs
         if inputs.decision is not None:
-            state.steering, dropped = state.steering.receive(inputs.decision, self.episode)
+            state.steering, dropped = state.steering.receive(inputs.decision, self.episode, inputs.now_s)
             if dropped:
                 self.fail("agent", dropped)
             else:
@@ -251,7 +252,7 @@ class _Tick:
         chunk_is_due = has_work and state.schedule.remaining == 0
         if not (self.may_ask("agent") and state.steering.is_due(now_s, chunk_is_due, self.rules)):
             return False
-        state.steering = replace(state.steering, pending=Round(self.episode, state.tick, now_s))
+        state.steering = state.steering.ask(self.episode, state.tick, now_s)
         return True
 
     def ask_policy(self, command: Command) -> ChunkRequest | None:
