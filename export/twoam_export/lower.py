@@ -74,7 +74,7 @@ def _parts(node: ir.Node, whole: Matrix, apart: bool) -> dict[ir.Value, Matrix]:
 
 
 def _fold(x: ir.Value | None, divisors: Tensor, matrices: dict[ir.Value, Matrix], builder: Builder) -> bool:
-    """Have whatever makes `x` divide it for free, if that is a norm, with or without a shift, or one factor of a gate."""
+    """Have whatever makes `x` divide it for free, if that is a norm, shifted or not, or one factor of a gate."""
     if x is None or (source := x.producer()) is None or len(x.uses()) > 1 or x.is_graph_output():
         return False
     if source.op_type in ("RMSNormalization", "LayerNormalization", "Add"):

@@ -17,9 +17,10 @@ from twoam_model.stages import StageModule
 
 
 class PrefixFamily:
-    def check_tokenizer(self, config: PrefixConfig, prompt: PromptEncoder) -> None:
+    def check_tokenizer(self, config: PrefixConfig, spec: Spec, prompt: PromptEncoder) -> None:
         # A token table may be padded, and PaliGemma's tokenizer has one token, <image>, beyond it.
-        if not config.vocabulary / 2 < prompt.vocabulary <= config.vocabulary + 1:
+        fits = config.vocabulary / 2 < prompt.vocabulary <= config.vocabulary + 1
+        if not fits and spec.contract.weights != "random":
             raise InputError(
                 f"the tokenizer has {prompt.vocabulary} tokens, and the model {config.vocabulary}. "
                 "Give --tokenizer the one that it was trained with"

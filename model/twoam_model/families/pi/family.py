@@ -36,5 +36,5 @@ class Pi(PrefixFamily):
         return synthetic.describe(name, options.embodiment)
 
     def build(self, config: model.PiConfig, spec: Spec, prompt: PromptEncoder) -> PrefixModel:
-        self.check_tokenizer(config, prompt)
+        self.check_tokenizer(config, spec, prompt)
         return model.build(config, spec)

@@ -36,5 +36,5 @@ class SmolVla(PrefixFamily):
         return synthetic.describe(name, options.embodiment)
 
     def build(self, config: SmolVlaConfig, spec: Spec, prompt: PromptEncoder) -> SmolVlaModel:
-        self.check_tokenizer(config, prompt)
+        self.check_tokenizer(config, spec, prompt)
         return SmolVlaModel(config, spec)
