@@ -2,11 +2,12 @@
 
 import difflib
 import json
-import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import inspect
 
 from twoam.errors import InputError
 
@@ -24,14 +25,12 @@ def suggest(word: str, choices: list[str]) -> str:
 
 
 def convert(data: object, kind: type[T], source: str) -> T:
-    """Validate plain `data` as `kind`. Errors name `source`, the key and the nearest valid key."""
+    """Validate plain `data` as `kind`. Errors name `source`, the key and the nearest key of its table."""
     try:
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
-        unknown = re.search(r"unknown field `([^`]*)`", str(error))
-        tables = msgspec.json.schema(kind).get("$defs", {}).values() if unknown else ()
-        keys = sorted({key for table in tables for key in table.get("properties", ())})
-        advice = f" {suggest(unknown[1], keys)}" if unknown else ""
+        unknown = next(_unknown_keys(data, inspect.type_info(kind)), None) if "unknown field" in str(error) else None
+        advice = f" {suggest(*unknown)}" if unknown and unknown[1] else ""
         raise InputError(f"{source}: {str(error).rstrip('.')}.{advice}") from None
     except UnicodeError as error:  # JSON can spell half a surrogate pair.
         raise InputError(f"{source}: {error}") from None
@@ -46,6 +45,32 @@ def read_json(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
     return convert(found, dict[str, Any], str(path))
+
+
+def _unknown_keys(data: object, kind: inspect.Type) -> Iterator[tuple[str, list[str]]]:
+    """Each with the keys of its own table, in the order that msgspec meets them. Its error's path omits dict keys."""
+    match kind, data:
+        case inspect.StructType(tag_field=tag_field) as table, dict(entries):
+            if tag_field and entries.get(tag_field, table.tag) != table.tag:
+                return  # Another member of the union.
+            fields = {field.encode_name: field.type for field in table.fields}
+            for key, value in entries.items():
+                if key in fields:
+                    yield from _unknown_keys(value, fields[key])
+                elif key != tag_field and table.forbid_unknown_fields:
+                    yield str(key), sorted([*fields, tag_field] if tag_field else fields)
+        case inspect.UnionType(types=members), _:
+            for member in members:
+                yield from _unknown_keys(data, member)
+        case inspect.DictType(value_type=inner), dict(entries):
+            for value in entries.values():
+                yield from _unknown_keys(value, inner)
+        case inspect.CollectionType(item_type=inner), [*items]:
+            for item in items:
+                yield from _unknown_keys(item, inner)
+        case inspect.TupleType(item_types=inners), [*items]:
+            for item, inner in zip(items, inners, strict=False):
+                yield from _unknown_keys(item, inner)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
