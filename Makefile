@@ -26,6 +26,7 @@ test-franka: .venv/.dev
 
 test-install: .venv/.dev
 	$(PYTEST) -m slow tests/project/test_install.py
+	$(PYTEST) -m slow --numprocesses 4 tests/project/test_resolve.py # They wait for the index.
 
 test-network: .venv/.dev
 	$(PYTEST) -m slow tests/run/test_network.py

@@ -51,7 +51,7 @@ def test_the_first_run_writes_a_config_that_contacts_nothing_and_the_next_keeps_
     for name in ("socket.socket.connect", "twoam_runtime.robots.franka._DriverProcess", "twoam.wire.Client"):
         monkeypatch.setattr(name, lambda *_, **__: pytest.fail("it reached out"))
     found = doctor()
-    assert len(found) == 11
+    assert len(found) == 12
     assert re.match("FAIL.*`address` is not set", found["robot"])
     assert re.match("FAIL.*Connected cameras", found["agent view"])
     assert re.match("FAIL.*twoam-export", found["policy"])

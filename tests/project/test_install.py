@@ -103,11 +103,3 @@ def test_a_git_url_installs(bundle, tmp_path):
     bin_folder = environment(tmp_path, sys.executable, f"twoam[cpu] @ git+{ROOT.as_uri()}")
     serves_without_torch(bin_folder, bundle, tmp_path)
     assert list(bin_folder.parent.glob("lib/*/site-packages/twoam_model/starter.pt"))
-
-
-def test_the_runtime_resolves_as_wheels_for_a_jetson(tmp_path):
-    platform = ["--python-version", "3.10", "--python-platform", "aarch64-manylinux_2_35", "--only-binary", ":all:"]
-    extras = ["--extra", "cpu", "--extra", "gpu"]
-    run(*UV, "pip", "compile", ROOT / "pyproject.toml", *extras, *platform, "--output-file", "pins.txt", cwd=tmp_path)
-    pins = (tmp_path / "pins.txt").read_text()
-    assert "pyzmq==" in pins and "cuda-bindings==" in pins and "torch" not in pins

@@ -125,7 +125,7 @@ FAULTS = {
             "pyproject.toml",
             '"numpy>=1.26",',
             '"numpy>=1.26", "torch",',
-            "project/test_install.py::test_the_runtime_resolves_as_wheels_for_a_jetson",
+            "project/test_resolve.py::test_on_a_jetson",
         ),
         Removal(
             f"{RUNTIME}engines/memory.py",

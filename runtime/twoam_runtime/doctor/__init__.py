@@ -30,6 +30,7 @@ def examine(config: Config, snapshots: Path) -> Iterator[tuple[str, Verdict]]:
     machine, rig = Machine(config), Rig(config, snapshots)
     checks: dict[str, Callable[[], Verdict]] = {
         "GPU": machine.gpu,
+        "driver": machine.driver,
         "JetPack": machine.jetpack,
         "TensorRT": machine.tensorrt,
         "power mode": machine.power_mode,

@@ -6,13 +6,14 @@ import re
 import resource
 import subprocess
 from pathlib import Path
+from typing import get_args
 
 import psutil
 
-from twoam.bundle import Bundle
+from twoam.bundle import Bundle, EngineName
 from twoam.errors import TwoamError
 from twoam_runtime.doctor.verdict import Verdict
-from twoam_runtime.engines import gpu
+from twoam_runtime.engines import driver, gpu
 from twoam_runtime.run.config import Config
 
 ROOT = Path("/")
@@ -47,6 +48,16 @@ class Machine:
             return Verdict("FAIL", f"{text}, which has no {precision}. Export the bundle with --gpu sm{found.sm}")
         return Verdict("ok", text)
 
+    def driver(self) -> Verdict:
+        if (cuda := driver.driver_cuda()) is None:
+            return Verdict("skip", "cuda-bindings finds no NVIDIA driver")
+        try:
+            # Until a GPU bundle is named, TensorRT stands for the engine that an export would choose.
+            driver.check_driver(self._engine if self._on_gpu and self._engine in get_args(EngineName) else "tensorrt")
+        except TwoamError as error:
+            return Verdict("FAIL" if self._on_gpu else "warn", str(error))
+        return Verdict("ok", f"it runs CUDA {cuda[0]}.{cuda[1]}, which suits the installed libraries")
+
     def jetpack(self) -> Verdict:
         if self._tegra is None:
             return Verdict("skip", "this is not a Jetson")
@@ -61,11 +72,13 @@ class Machine:
     def tensorrt(self) -> Verdict:
         if self._engine != "tensorrt" and self._tegra is None:
             return Verdict("skip", "the config does not use it here")
+        cuda = driver.driver_cuda()
+        suffix = "-cu12" if cuda and cuda[0] == 12 else ""
         if not gpu.has_tensorrt():
             on_jetson = "sudo apt install nvidia-jetpack, and make the virtual environment with --system-site-packages"
-            remedy = on_jetson if self._tegra else 'pip install ".[gpu]" in the twoam checkout'
+            remedy = on_jetson if self._tegra else f'pip install ".[gpu{suffix}]" in the twoam checkout'
             return Verdict("FAIL", f"Python does not find it. Run {remedy}")
-        remedy = "Install JetPack 6.2 or later" if self._tegra else "Run pip install --upgrade tensorrt"
+        remedy = "Install JetPack 6.2 or later" if self._tegra else f"Run pip install --upgrade tensorrt{suffix}"
         try:
             trt = gpu.tensorrt()
         except ImportError as error:

@@ -9,6 +9,7 @@ from twoam.config import suggest
 from twoam.errors import InputError
 from twoam.graphs import Pass
 from twoam.messages import Array
+from twoam_runtime.engines.driver import check_driver
 
 # ONNX Runtime would otherwise give this machine an identifier and report its use to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -36,7 +37,10 @@ def open_engine(bundle: Bundle, name: str = "auto", threads: int | None = None) 
         raise InputError(f"no engine is called `{name}`. {suggest(name, choices)}")
     if name not in ("auto", exported) and "torch" in (name, exported):
         raise InputError(f"{bundle.folder} was exported for {exported}. Export it again with --engine {name}")
-    match exported if name == "auto" else name:
+    engine = exported if name == "auto" else name
+    if engine == "tensorrt" or bundle.manifest.device == "cuda":
+        check_driver(engine)
+    match engine:
         case "tensorrt":
             from twoam_runtime.engines.trt import TensorRtEngine
 

@@ -48,9 +48,13 @@ def has_tensorrt() -> bool:
     return any(find_spec(name) for name in _TENSORRTS)
 
 
-def tensorrt() -> Any:
+def tensorrt_name() -> str:
     """TensorRT itself where it is installed, and otherwise TensorRT for RTX, whose API is the same."""
-    return importlib.import_module(next((name for name in _TENSORRTS if find_spec(name)), _TENSORRTS[0]))
+    return next((name for name in _TENSORRTS if find_spec(name)), _TENSORRTS[0])
+
+
+def tensorrt() -> Any:
+    return importlib.import_module(tensorrt_name())
 
 
 def can_build(sm: int | None) -> bool:

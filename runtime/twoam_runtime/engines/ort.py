@@ -87,8 +87,8 @@ class OrtCudaEngine(OrtEngine):
     def __init__(self, bundle: Bundle) -> None:
         if CUDA not in ort.get_available_providers():
             raise TwoamError(
-                f"{bundle.folder} was exported for a GPU, and this ONNX Runtime has no CUDA. Install "
-                'the GPU build (pip install ".[gpu]"), or export again with --engine onnxruntime --device cpu'
+                f"{bundle.folder} was exported for a GPU, and this ONNX Runtime has no CUDA. Install the GPU build, "
+                'which needs Python 3.11 (pip install ".[gpu]"), or export again with --engine tensorrt or --device cpu'
             )
         from twoam_runtime.engines.cuda import CudaMemory
 

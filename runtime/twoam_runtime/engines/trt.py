@@ -24,7 +24,7 @@ class TensorRtEngine:
         self._configs: list[Any] = []
         self._steps: dict[Pass, list[Step]] = {}
         try:
-            self._runtime = self._trt.Runtime(trt_build.logger())
+            self._runtime = trt_build.start(self._trt.Runtime)
             for graph in program.graphs:
                 self._engines[graph] = trt_build.load_engine(bundle, graph, local, self._runtime)
             # The graphs run one after another, so they share their scratch memory.

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from twoam.errors import InputError, TwoamError
 from twoam.files import atomic
 from twoam.graphs import Graph, Pass, Program
 from twoam_runtime.engines import gpu
+from twoam_runtime.engines.driver import check_driver
 from twoam_runtime.engines.memory import windows
 
 BUILD_MEMORY_FACTOR = 3.5
@@ -34,6 +36,16 @@ def logger() -> Any:
     return trt.Logger(trt.Logger.WARNING)
 
 
+def start(factory: Callable[[Any], Any]) -> Any:
+    """TensorRT's `Builder` or `Runtime`."""
+    try:
+        return factory(logger())
+    except TypeError:  # How its bindings report that it returned nothing.
+        raise TwoamError(
+            "TensorRT could not start CUDA. Its reasons are above. Check the driver and the free memory with nvidia-smi"
+        ) from None
+
+
 def profile_of(graph: Graph, work: Pass) -> int:
     """A graph with a past has a second optimisation profile, for a command on top of views that are done."""
     return int(work.start > 0 and any(port.rows == "past" for port in graph.inputs))
@@ -47,6 +59,8 @@ def build(bundle: Bundle, sm: int | None = None) -> list[Path]:
             f"{bundle.folder} was exported for {manifest.engine} in {manifest.precision}, which needs no build. "
             "For TensorRT, export it again with --engine tensorrt"
         )
+    if local and sm in (None, local.sm):
+        check_driver("tensorrt")
     trt = gpu.tensorrt()
     if not gpu.can_build(sm):
         raise TwoamError(f"TensorRT {trt.__version__} cannot build for that GPU here. Run twoam-build on the target")
@@ -115,7 +129,7 @@ def _check_memory(bundle: Bundle, graphs: list[Graph]) -> None:
 
 def _build_graph(bundle: Bundle, graph: Graph, sm: int | None, path: Path) -> None:
     trt = gpu.tensorrt()
-    builder = trt.Builder(logger())
+    builder = start(trt.Builder)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger())
     if not parser.parse_from_file(str(bundle.path(graph_files(graph)[0]))):
