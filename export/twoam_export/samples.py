@@ -10,10 +10,10 @@ import numpy as np
 
 from twoam import pose
 from twoam.codec import state_features
-from twoam.embodiment import POSE_AND_GRIPPER, Gripper, Parts, Pose, vectors
+from twoam.embodiment import Embodiment, Gripper, Parts, Pose, vectors
 from twoam.errors import InputError
 from twoam.images import resize
-from twoam.messages import POINT_RANGE, STANDARD_VIEWS, Array, Command, Observation
+from twoam.messages import POINT_RANGE, Array, Command, Observation, checked_floats
 from twoam.spec import Contract, Spec
 from twoam_runtime.recording import Recording
 
@@ -119,9 +119,12 @@ def _converted(moment: _Moment, contract: Contract, path: Path) -> Sample:
 def _from_arrays(path: Path) -> Iterator[_Moment]:
     try:
         with np.load(path, allow_pickle=False) as arrays:
-            for *seen, command in zip(*(arrays[name] for name in (*STANDARD_VIEWS, "state", "command")), strict=True):
-                observation, command = Observation(*seen), msgspec.json.decode(str(command), type=Command)
-                yield _Moment(observation.images, observation.state, POSE_AND_GRIPPER, command)
+            # Version 1 described nothing, as it had twoam's own views and state.
+            held = msgspec.json.decode(str(arrays.get("embodiment", "{}")), type=Embodiment)
+            for *seen, state, text in zip(*(arrays[name] for name in (*held.cameras, "state", "command")), strict=True):
+                found = Observation(images=dict(zip(held.cameras, seen, strict=True)), state=state)
+                state = checked_floats("state", state, (held.state_dim,))
+                yield _Moment(found.images, state, held.state, msgspec.json.decode(str(text), type=Command))
     except (KeyError, ValueError, EOFError, zipfile.BadZipFile, msgspec.DecodeError) as error:
         raise InputError(f"{path} is not a file of samples from twoam-train: {error}") from None
 

@@ -74,15 +74,20 @@ def write_video(path, frames, rate_hz=RATE_HZ):
         file.mux(stream.encode(None))
 
 
-def write_lerobot(root, version="v3.0", storage="video", episodes=None, fps=RATE_HZ):
-    """The files that lerobot writes, less the statistics. test_lerobot_real reads the real package's."""
+def write_lerobot(root, version="v3.0", storage="video", episodes=None, fps=RATE_HZ, cameras=CAMERAS, names=None):
+    """The files that lerobot writes, less the statistics. A slow test reads the real package's.
+
+    An episode's `task` is one sentence or one a step, and its `columns` are any beside the state and the action.
+    """
     episodes = episodes or [demonstration(index) for index in range(3)]
     joined = version == "v3.0"
     name = "file-{file_index:03d}" if joined else "episode_{episode_index:06d}"
     chunk = "chunk-{chunk_index:03d}" if joined else "chunk-{episode_chunk:03d}"
-    features = {key: {"dtype": storage} for key in CAMERAS} | {
-        key: {"dtype": "float32"} for key in ("observation.state", "action")
-    }
+    tasks = list(dict.fromkeys(task for episode in episodes for task in np.atleast_1d(episode["task"]).tolist()))
+    features = {key: {"dtype": storage} for key in cameras}
+    for key, values in _numbers(episodes[0]).items():
+        kind = "string" if isinstance(values[0], str) else "float32"
+        features[key] = {"dtype": kind, "shape": [np.size(values[0])], "names": (names or {}).get(key)}
     info = {
         "codebase_version": version,
         "fps": fps,
@@ -101,16 +106,23 @@ def write_lerobot(root, version="v3.0", storage="video", episodes=None, fps=RATE
     for first in range(0, len(episodes), per_file):
         group = dict(list(enumerate(episodes))[first : first + per_file])
         places = {"chunk_index": 0, "file_index": first // 2, "episode_chunk": first // 2, "episode_index": first}
-        table = pa.concat_tables(_table(index, episode, storage, fps) for index, episode in group.items())
+        table = pa.concat_tables(
+            _table(index, episode, cameras if storage == "image" else {}, fps, tasks)
+            for index, episode in group.items()
+        )
         (path := root / info["data_path"].format(**places)).parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(table, path, row_group_size=16)
-        for key, camera in CAMERAS.items() if storage == "video" else ():
+        for key, camera in cameras.items() if storage == "video" else ():
             frames = np.concatenate([episode[camera] for episode in group.values()])
             write_video(root / info["video_path"].format(video_key=key, **places), frames, fps)
         start_s = 0.0
         for index, episode in group.items():
-            entry = {"episode_index": index, "tasks": [episode["task"]], "length": len(episode["action"])}
-            for prefix in ("data", *(f"videos/{key}" for key in CAMERAS)) if joined else ():
+            entry = {
+                "episode_index": index,
+                "tasks": np.unique(episode["task"]).tolist(),
+                "length": len(episode["action"]),
+            }
+            for prefix in ("data", *(f"videos/{key}" for key in cameras)) if joined else ():
                 entry |= {
                     f"{prefix}/chunk_index": 0,
                     f"{prefix}/file_index": first // 2,
@@ -121,20 +133,26 @@ def write_lerobot(root, version="v3.0", storage="video", episodes=None, fps=RATE
     if joined:
         (root / "meta/episodes/chunk-000").mkdir(parents=True)
         pq.write_table(pa.Table.from_pylist(entries), root / "meta/episodes/chunk-000/file-000.parquet")
+        pq.write_table(pa.table({"task_index": range(len(tasks)), "task": tasks}), root / "meta/tasks.parquet")
     else:
+        lines = (json.dumps({"task_index": index, "task": task}) + "\n" for index, task in enumerate(tasks))
+        (root / "meta/tasks.jsonl").write_text("".join(lines))
         (root / "meta/episodes.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in entries))
     return root
 
 
-def _table(index, episode, storage, fps):
+def _numbers(episode):
+    return {"observation.state": episode["state"], "action": episode["action"]} | episode.get("columns", {})
+
+
+def _table(index, episode, cameras, fps, tasks):
     steps = len(episode["action"])
-    columns = {
-        "observation.state": list(episode["state"]),
-        "action": list(episode["action"]),
+    columns = {key: list(values) for key, values in _numbers(episode).items()} | {
+        "task_index": [tasks.index(task) for task in np.broadcast_to(episode["task"], steps)],
         "timestamp": np.arange(steps, dtype=np.float32) / episode.get("fps", fps),
         "episode_index": np.full(steps, index),
     }
-    for key, camera in CAMERAS.items() if storage == "image" else ():
+    for key, camera in cameras.items():
         columns[key] = [{"bytes": _png(image), "path": "frame.png"} for image in episode[camera]]
     return pa.table(columns)
 

@@ -94,7 +94,11 @@ def test_data_with_no_points_trains_only_a_language_only_model(train, cups, tmp_
         ("model.prompt.buckets=[4]", "too long"),
         ("contract.image_size=[33,32]", "multiple of 32"),
         ("contract.max_pinned=4", "below the horizon"),
-        ("contract.action=raw", "always teaches absolute poses"),
+        ("contract.action=[{kind='pose',mode='delta'}]", "always teaches absolute poses"),
+        ("contract.mirrored=true", "Remove contract.mirrored"),
+        ("contract.state=[{kind='gripper'}]", "lacks a pose"),
+        ("contract.cameras=['top']", "gave 2 views a sample, not 1"),
+        ("contract.action=[{kind='joints',count=6}]", "gave 8 numbers a state, not 6"),
     ],
 )
 def test_mistakes_end_in_advice(train, tmp_path, capsys, setting, advice):

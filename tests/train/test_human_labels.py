@@ -14,6 +14,7 @@ import h5py
 import numpy as np
 import pytest
 
+from twoam.embodiment import Embodiment
 from twoam.errors import InputError
 from twoam.libero import BASE_IN_WORLD
 from twoam_sim.frames import AGENT_CAMERA
@@ -21,8 +22,9 @@ from twoam_sim.layouts import official_layouts
 from twoam_sim.physics import Simulation
 from twoam_sim.tasks import BASKETS
 from twoam_train.data.episode import Episode
-from twoam_train.data.layouts import libero_goals
-from twoam_train.data.libero_mem import annotations, read_episodes
+from twoam_train.data.libero import libero_goals
+from twoam_train.data.libero_mem import annotations
+from twoam_train.data.readers import read_episodes
 from twoam_train.data.settings import LiberoMemSet, Wording
 from twoam_train.labels import label
 
@@ -153,7 +155,7 @@ def one_raw(humans, tmp_path_factory):
 def test_labels_from_simulator_states_alone(humans, one_raw, tmp_path, count):
     path = one_raw if count == 1 else write_raw(tmp_path, humans)
     pairs, lags, drifts = [], [], []
-    for human, episode in zip(humans[:count], read_episodes(path, LiberoMemSet(path="")), strict=True):
+    for human, episode in zip(humans[:count], read_episodes(LiberoMemSet(path=str(path)), Embodiment()), strict=True):
         assert episode.name.endswith(human.name) and episode.rate_hz == 20
         labels = label(episode, Wording())
         assert [binding for _, binding in final_attempts(human, labels)] == human.bindings, human.name
@@ -177,7 +179,7 @@ def test_labels_from_simulator_states_alone(humans, one_raw, tmp_path, count):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda states: states * ([2] + [1] * (states.shape[1] - 1)), "its rate is 10 Hz"),
+        (lambda states: states * ([0] + [1] * (states.shape[1] - 1)), "its rate is unknown"),
         (lambda states: states[:-1], "it is truncated"),
         (lambda states: states[:, :-1], "a state of the baskets scene is"),
     ],
@@ -193,5 +195,5 @@ def test_a_demonstration_that_fails_its_task_is_left_out(one_raw, tmp_path, caps
     with h5py.File(shutil.copy(one_raw, tmp_path), "a") as file:
         for key in ("data/demo_1/states", "data/demo_1/actions"):
             file[key] = file.pop(key)[:60]
-    assert not list(read_episodes(tmp_path, LiberoMemSet(path="")))
+    assert not list(read_episodes(LiberoMemSet(path=str(tmp_path)), Embodiment()))
     assert "demo_1: not solved, 0 of 2 subgoals" in capsys.readouterr().err

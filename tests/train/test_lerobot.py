@@ -19,7 +19,7 @@ def assert_intact(demonstrations):
     assert len(demonstrations) == 3
     for index, found in enumerate(demonstrations):
         written = demonstration(index)
-        assert found.instruction == written["task"]
+        assert set(found.labels.instructions) == {written["task"]}
         assert (found.state == written["state"]).all() and (found.actions == written["action"]).all()
         for step in np.random.default_rng(0).permutation(len(found.state)):
             assert [read_frame(view) for view in found.read(step)] == [(index, step, 0), (index, step, 1)]
@@ -106,7 +106,7 @@ def test_nan_actions_name_the_episode_which_can_then_be_skipped(read, tmp_path, 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_missing_camera_names_the_episode(read, tmp_path, version):
     root = write_lerobot(tmp_path / "cups", version)
-    with pytest.raises(InputError, match=r"episode cups/0: it has no camera `hand`.*observation.images.wrist_view"):
+    with pytest.raises(InputError, match=r"cups has no camera `hand`.*observation.images.wrist_view"):
         read(root, **LEROBOT, wrist_view="hand")
     max(path for path in root.rglob("*.mp4") if "wrist_view" in str(path)).unlink()
     with pytest.raises(InputError, match=r"episode cups/2: the camera `observation.images.wrist_view` is missing"):
@@ -115,9 +115,6 @@ def test_a_missing_camera_names_the_episode(read, tmp_path, version):
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_wrong_rate_names_the_episode(read, tmp_path, version):
-    with pytest.raises(InputError, match=r"episode fast/0: its rate is 30 Hz, and the model's is 20 Hz"):
-        read(write_lerobot(tmp_path / "fast", version, fps=30), **LEROBOT)
-    assert len(read(tmp_path / "fast", **LEROBOT, contract={"rate_hz": 30})) == 3
     with pytest.raises(InputError, match=r"episode mixed/1: its rate is not 20 Hz"):
         read(write_lerobot(tmp_path / "mixed", version, episodes=second_episode(fps=15)), **LEROBOT)
     write_video(max(write_lerobot(tmp_path / "video", version).rglob("*.mp4")), demonstration(2)["wrist_view"], 10)

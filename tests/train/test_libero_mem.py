@@ -8,7 +8,7 @@ from support.demos import demonstration, read_frame
 from twoam import pose
 from twoam.errors import InputError
 from twoam.libero import BASE_IN_WORLD
-from twoam_train.data.layouts import libero_goals
+from twoam_train.data.libero import libero_goals
 
 STEM = "KITCHEN_SCENE1_7_swap_the_2_bowls_on_their_plates_using_the_empty_plate"
 
@@ -39,7 +39,7 @@ def test_full_files_give_states_goals_views_and_labels(read, folder):
     found = read(folder, format="libero-mem")
     assert [episode.name for episode in found] == [f"{STEM}_demo/demo_2", f"{STEM}_demo/demo_10"]
     demo, episode = demonstration(1), found[1]
-    assert episode.instruction == "swap the 2 bowls on their plates using the empty plate"
+    assert episode.labels.instructions[0] == "swap the 2 bowls on their plates using the empty plate"
     assert episode.state == pytest.approx(demo["state"], abs=1e-6)
     assert (episode.actions - episode.state)[:, :3] == pytest.approx(
         0.05 * (demo["action"] - demo["state"])[:, :3], abs=1e-6

@@ -112,7 +112,7 @@ def test_continuing_keeps_the_weights_and_their_normalisation(train, tmp_path):
 
 def test_constant_dimensions_get_a_floor_and_a_scale_that_no_longer_fits_is_replaced():
     state = np.tile([0.4, 0, 0.2, 1, 0, 0, 0, 0], (5, 1))
-    constant = measure(state, np.repeat(state[:, None], 3, axis=1))
+    constant = measure(state, np.repeat(state[:, None], 3, axis=1), Embodiment())
     assert min(constant.state.scale) == 0.01 and min(constant.actions.scale) == 0.002
     old, new = Stats((0, 0, 0), (1, 0.02, 1)), Stats((0.5, 0, 9), (2, 0.5, 1))
     assert inherit(old, new) == Stats((0, 0, 9), (1, 0.5, 1))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from twoam.codec import Codec
-from twoam.errors import InputError, TwoamError
+from twoam.errors import TwoamError
 from twoam.images import encode_view
 from twoam.messages import Array
 from twoam.prompt import PromptEncoder
@@ -30,11 +30,11 @@ class Batch(NamedTuple):
     lengths: Tensor
     state: Tensor
     actions: Tensor
-    """[B, horizon, 7], normalised."""
+    """[B, horizon, width], normalised."""
     aux: Tensor
     view_aux: Tensor
     noise: Tensor
-    """[B · flow_samples, horizon, 7]."""
+    """[B · flow_samples, horizon, width]."""
     time: Tensor
     pinned: Tensor
     """[B · flow_samples]: how many leading actions are given clean."""
@@ -75,10 +75,7 @@ class Batches(Dataset[Batch | TwoamError]):
 
     def _encode(self, samples: Samples, rng: np.random.Generator) -> Batch:
         train, contract = self._config.train, self._spec.contract
-        if samples.actions.shape[1] != contract.horizon:
-            raise InputError(
-                f"the data source gave {samples.actions.shape[1]} actions a sample, not {contract.horizon}"
-            )
+        samples.check(contract)
         state = self._codec.encode_state(samples.state)
         assert state is not None
         actions = self._codec.encode_actions(samples.actions, samples.state)
@@ -94,7 +91,7 @@ class Batches(Dataset[Batch | TwoamError]):
         return Batch(*map(torch.from_numpy, (self._pixels(samples), *self._ids(samples, state), *floats)))
 
     def _pixels(self, samples: Samples) -> Array:
-        views = [samples.agent_view, samples.wrist_view]
+        views = samples.views
         for index, images in enumerate(views):
             if images.shape[1:3] != self._spec.contract.image_size:
                 views[index] = np.stack([encode_view(image, self._spec) for image in images])

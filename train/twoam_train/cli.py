@@ -40,9 +40,9 @@ def main(
 
     config = load_config(name, settings)
     if out:
-        from twoam_train.trainer import Trainer
+        from twoam_train.trainer import train
 
-        return 0 if Trainer(config, out).run() else 128 + signal.SIGINT
+        return 0 if train(config, out) else 128 + signal.SIGINT
 
     from twoam_train import review
 

@@ -12,12 +12,11 @@ from twoam.config import Settings, apply_change, convert, parse_change, read_tom
 from twoam.errors import InputError
 from twoam.messages import STANDARD_VIEWS
 from twoam.spec import Contract
+from twoam_train.contract import taught
 from twoam_train.corruption import Chance, Corruption
 from twoam_train.data.settings import DataSettings
 
 SHIPPED = Path(__file__).parent / "configs"
-DEFAULT_IMAGE_SIZE = (256, 256)
-_TAUGHT = {"state", "action", "cameras", "aliases", "mirrored", "simulator_only", "noise_width", "hints"}
 _STARTER_V1 = {
     "twoam_train.starter:StarterSource": "twoam_train.starter.source:StarterSource",
     "twoam_train.starter_tokens:tokenizer": "twoam_train.starter.tokens:tokenizer",
@@ -89,19 +88,12 @@ class Config(Settings, frozen=True):
     data: DataSettings
     model: ModelSettings = ModelSettings()
     contract: dict[str, Any] = msgspec.field(default_factory=dict)
-    """Fields of `Contract`, laid over those of `model.start`."""
+    """Fields of `Contract`, laid over those of the data and of `model.start`."""
     corruption: Corruption = Corruption()
     train: TrainSettings = TrainSettings()
 
     def final_contract(self, start: Contract | None = None) -> Contract:
-        """Whatever a run starts from, it teaches absolute poses and, unless told otherwise, hints."""
-        fields = msgspec.to_builtins(start) if start else {"image_size": DEFAULT_IMAGE_SIZE}
-        if fields.get("weights") == "random":
-            del fields["weights"]
-        fields = {key: value for key, value in fields.items() if key not in _TAUGHT}
-        if clashes := sorted(self.contract.keys() & _TAUGHT):
-            raise InputError(f"twoam-train always teaches absolute poses. Remove contract.{clashes[0]}")
-        contract = convert(fields | {"takes_hints": True} | self.contract, Contract, "contract")
+        contract = taught(self.contract, self.data.sets, start)
         if "max_pinned" not in self.contract:
             pinned = contract.horizon // 2 if self.train.pin_probability else 0
             return msgspec.structs.replace(contract, max_pinned=pinned)

@@ -1,76 +1,109 @@
 """Labelled episodes as a source of samples. Numbers stay in memory, and images are read as they are drawn."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from twoam.embodiment import Parts
 from twoam.errors import InputError
 from twoam.images import resize
 from twoam.messages import Array, check_image
-from twoam.pose import GRIPPER
 from twoam.spec import Contract
 from twoam_train.data.episode import Episode, Views, blame, next_poses
 from twoam_train.data.settings import DataSet, DataSettings
 from twoam_train.labels import Labels, label
+from twoam_train.resampling import resampled
 from twoam_train.samples import Samples
+from twoam_train.transfers import can_find_transfers
 
-RATE_TOLERANCE = 0.02
+RATE_TOLERANCE = ASPECT_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True)
 class Demonstration:
+    """It stays at the data's own rate, so that every sample has a real frame and the state that was measured then."""
+
     name: str
-    instruction: str
     state: Array
     actions: Array
+    action_parts: Parts
     labels: Labels
     views: Views
     steps: Array
     """The steps that can be drawn: those with views and something to be told."""
     weight: float
+    stride: float
+    """How many of its steps pass in one of the policy's."""
+    aspect_ratios: Sequence[float] = ()
+    """Width over height of each view."""
 
     @staticmethod
-    def of(episode: Episode, origin: DataSet, settings: DataSettings, contract: Contract) -> "Demonstration":
-        with blame(episode.name):
-            if abs(episode.rate_hz / contract.rate_hz - 1) > RATE_TOLERANCE:
-                raise InputError(
-                    f"its rate is {episode.rate_hz:g} Hz, and the model's is {contract.rate_hz:g} Hz. "
-                    f"Resample the data, or set contract.rate_hz = {episode.rate_hz:g}"
-                )
-            labels = label(episode, settings.wording, origin.objects, origin.level)
-            told = np.array([text is not None for text in labels.subtasks])
-            if contract.takes_hints:
-                told |= ~np.isnan(labels.grasp[:, 0]) | ~np.isnan(labels.place[:, 0])
-            steps = np.flatnonzero(told)
-            if episode.view_steps is not None:
-                steps = np.intersect1d(steps, episode.view_steps)
-            if not len(steps):
-                raise InputError("no step has both views and a command: it has no instruction, and picks nothing up")
-            goals = episode.goals
-            actions = goals if settings.action_label == "goal" else next_poses(episode.state, goals[:, GRIPPER])
-            state, actions = episode.state.astype(np.float32), actions.astype(np.float32)
-        demonstration = Demonstration(
-            episode.name, episode.instruction, state, actions, labels, episode.views, steps, origin.weight
-        )
-        demonstration.read(steps[-1])  # A truncated file should stop the run now, not hours into it.
-        return demonstration
+    def of(episode: Episode, origin: DataSet, settings: DataSettings, contract: Contract) -> "Demonstration | None":
+        """None for an episode in which the policy would never be told what to do."""
+        _check_labelling(episode, origin)
+        labels = label(episode, settings.wording, origin.objects, origin.level)
+        told = np.array([text is not None for text in labels.subtasks])
+        if contract.takes_hints:
+            told |= ~np.isnan(labels.grasp[:, 0]) | ~np.isnan(labels.place[:, 0])
+        steps = np.flatnonzero(told)
+        if episode.view_steps is not None:
+            steps = np.intersect1d(steps, episode.view_steps)
+        if not len(steps):
+            return None
 
-    def read(self, step: int) -> tuple[Array, Array]:
+        body, stride = episode.body, episode.rate_hz / contract.rate_hz
+        goals = episode.goals if settings.action_label == "goal" else next_poses(episode.state, episode.goals, body)
+        actions = episode.expressed(goals, body.target, contract.action).astype(np.float32)
+        state = episode.expressed(episode.state, body.state, contract.state).astype(np.float32)
+        stride = stride if abs(stride - 1) > RATE_TOLERANCE else 1
+        found = Demonstration(
+            episode.name, state, actions, contract.action, labels, episode.views, steps, origin.weight, stride
+        )
+        views = found.read(steps[-1])  # A truncated file should stop the run now, not hours into it.
+        _check_calibration(origin, views[0])
+        return replace(found, aspect_ratios=[view.shape[1] / view.shape[0] for view in views])
+
+    def read(self, step: int) -> Sequence[Array]:
         with blame(self.name):
-            agent_view, wrist_view = self.views(int(step))
-            check_image("the agent view", agent_view)
-            check_image("the wrist view", wrist_view)
-        return agent_view, wrist_view
+            views = self.views(int(step))
+            for place, view in enumerate(views):
+                check_image(f"view {place + 1}" if place else "the agent view", view)
+        return views
 
     def points(self, step: int, lead: int) -> Array:
-        """Grasp, place and move, the last being where the hand is `lead` steps later, or at the episode's end."""
-        labels = self.labels
-        return np.stack([labels.grasp[step], labels.place[step], labels.hand[min(step + lead, len(self.state) - 1)]])
+        """Grasp, place and move, the last being where the hand is `lead` of the policy's steps later at most."""
+        labels, later = self.labels, min(step + round(lead * self.stride), len(self.state) - 1)
+        return np.stack([labels.grasp[step], labels.place[step], labels.hand[later]])
 
     def window(self, step: int, horizon: int) -> Array:
         """The next actions. They cross subtask boundaries, and the episode's last one is held."""
+        if self.stride != 1:
+            return resampled(self.actions, self.action_parts, step, self.stride, horizon)
         return self.actions.take(np.arange(step, step + horizon), axis=0, mode="clip")
+
+
+def _check_labelling(episode: Episode, origin: DataSet) -> None:
+    """Settings that could have no effect on the labels."""
+    if episode.hand_m is None and (origin.camera or origin.objects):
+        raise InputError(
+            f"{origin.path} has joints alone, so `camera` and `objects` cannot label it. "
+            'Give it its `kinematics`, such as "franka", or remove them and set contract.takes_hints = false'
+        )
+    if origin.objects and not can_find_transfers(episode):
+        raise InputError(f"picks are found for one arm with a gripper, which {origin.path} is not. Remove `objects`")
+
+
+def _check_calibration(origin: DataSet, view: Array) -> None:
+    if origin.camera is None:
+        return
+    (width, height), (rows, columns) = origin.camera.size_px, view.shape[:2]
+    if abs(width / height * rows / columns - 1) > ASPECT_TOLERANCE:
+        raise InputError(
+            f"the calibration of {origin.path} is for {width:g} × {height:g} pixels, and its agent view is "
+            f"{columns} × {rows}. It is likely of another camera or mode, or size_px is not [width, height]. "
+            "If the pictures were cropped or squeezed, give size_px, focal_px and centre_px as they are now"
+        )
 
 
 class Demonstrations:
@@ -86,10 +119,12 @@ class Demonstrations:
         points = np.stack([episode.points(step, lead) for (episode, step), lead in zip(moments, leads, strict=True)])
         whole_task = rng.random(count) < self._settings.instruction_probability
         subtasks = [
-            episode.instruction if whole and episode.instruction else episode.labels.subtasks[step]
+            (whole and episode.labels.instructions[step]) or episode.labels.subtasks[step]
             for (episode, step), whole in zip(moments, whole_task, strict=True)
         ]
-        return Samples(views[:, 0], views[:, 1], *self._motions(moments), subtasks, points)
+        agent_view, *others = views.swapaxes(0, 1)
+        wrist_view = others[0] if others else None
+        return Samples(agent_view, wrist_view, *self._motions(moments), subtasks, points, more_views=others[1:])
 
     def draw_motions(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
         """States and actions alone, which need no image to be read."""

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from twoam.messages import POINT_RANGE, Array
-from twoam.pose import XYZ
 from twoam_train.data.episode import Episode, Stage
 from twoam_train.data.settings import Wording
 from twoam_train.transfers import Transfer, find_transfers
@@ -27,6 +26,8 @@ class Binding(NamedTuple):
 class Labels:
     """One row a step. Points are (x, y) in [0, 1000]², and NaN outside the interval in which a hint is valid."""
 
+    instructions: Sequence[str]
+    """The data's own words, which may be empty."""
     subtasks: list[str | None]
     grasp: Array
     place: Array
@@ -39,14 +40,17 @@ def label(episode: Episode, wording: Wording, objects: Sequence[tuple[str, str]]
     """`objects` and `level` are those of `DataSet`, and stand in for boxes."""
     steps = len(episode.state)
     grasp, place = np.full((2, steps, 2), np.nan)
-    hand = _seen(episode, episode.state[:, XYZ])
-    if episode.commands:
+    xyz = np.full((steps, 3), np.nan) if episode.hand_m is None else episode.hand_m
+    hand = _seen(episode, xyz)
+    instructions = [episode.instruction] * steps if isinstance(episode.instruction, str) else episode.instruction
+    subtasks: list[str | None] = [text or None for text in instructions]
+    if any(episode.commands):
         for step, command in enumerate(episode.commands):
             points = command.points if command else {}
             grasp[step], place[step] = points.get("grasp", np.nan), points.get("place", np.nan)
-        return Labels([command.subtask if command else None for command in episode.commands], grasp, place, hand)
+            subtasks[step] = command.subtask if command else None
+        return Labels(instructions, subtasks, grasp, place, hand)
 
-    subtasks: list[str | None] = [episode.instruction or None] * steps
     transfers = find_transfers(episode)
     bound = []
     for index, transfer in enumerate(transfers):
@@ -61,11 +65,11 @@ def label(episode: Episode, wording: Wording, objects: Sequence[tuple[str, str]]
         elif item is not None:
             place[start:end] = _centres(_last_seen(item[: final.end]))
         else:
-            place[start:end] = _landing(episode, final, level)
+            place[start:end] = _seen(episode, _landing(xyz, final, level))
         pick, put = wording.sentences(*(name and _noun(name) for name in binding))
         subtasks[start:end] = [pick] * (lift - start) + [put] * (end - lift)
         bound.append((transfer, binding))
-    return Labels(subtasks, grasp, place, hand, bound)
+    return Labels(instructions, subtasks, grasp, place, hand, bound)
 
 
 def _seen(episode: Episode, xyz: Array) -> Array:
@@ -75,9 +79,9 @@ def _seen(episode: Episode, xyz: Array) -> Array:
     return np.where(((points >= 0) & (points <= POINT_RANGE)).all(axis=-1, keepdims=True), points, np.nan)
 
 
-def _landing(episode: Episode, transfer: Transfer, level: bool) -> Array:
-    (x, y, z), taken_z = episode.state[transfer.release, XYZ], episode.state[transfer.grasp, 2]
-    return _seen(episode, np.array([x, y, min(z, taken_z) if level else z]))
+def _landing(xyz: Array, transfer: Transfer, level: bool) -> Array:
+    (x, y, z), taken_z = xyz[transfer.release], xyz[transfer.grasp, 2]
+    return np.array([x, y, min(z, taken_z) if level else z])
 
 
 def _stage(transfer: Transfer, stages: Sequence[Stage]) -> Stage | None:

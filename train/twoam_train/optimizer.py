@@ -40,6 +40,16 @@ class Optimizer:
                 self._optimizers.append((adamw, rate))
         self.average = {name: weight.detach().clone() for name, weight in self._trained.items() if settings.ema}
 
+    @property
+    def saved_numbers(self) -> int:
+        """In `state_dict`, over all processes: two moments a weight for AdamW, one for Muon, and the average."""
+        moments = sum(
+            (2 if isinstance(optimizer, torch.optim.AdamW) else 1) * weight.numel()
+            for optimizer, _ in self._optimizers
+            for weight in optimizer.param_groups[0]["params"]
+        )
+        return moments + sum(weight.numel() for weight in self.average.values())
+
     @torch.no_grad()
     def step(self, step: int) -> Tensor:
         """Apply and clear the gradients, and return their norm before clipping."""

@@ -57,6 +57,9 @@ class Processes:
             torch.distributed.all_reduce(values)
         return (values / self.count).tolist()
 
+    def any(self, flag: bool) -> bool:
+        return self.mean(torch.tensor([float(flag)], device=self.device))[0] > 0
+
     def gather(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
         """Whole copies on the first process's CPU, and nothing on the others. Every process must call it."""
         copies = {}

@@ -46,14 +46,17 @@ def write_samples(path: Path, config: Config, contract: Contract, count: int) ->
     samples = open_data(config.data, contract).train.draw(rng, count)
     samples = corrupt(samples if contract.takes_hints else samples.without_points(), config.corruption, rng)
     commands = np.array([msgspec.json.encode(command).decode() for command in samples.commands()])
-    views = {"agent_view": samples.agent_view, "wrist_view": samples.wrist_view}
+    arrays = dict(zip(contract.cameras, samples.views, strict=True))
+    described = np.array(msgspec.json.encode(contract.embodiment).decode())
+    arrays |= {"state": samples.state.astype(np.float32), "command": commands, "embodiment": described}
     with atomic(path) as draft, draft.open("wb") as file:
-        np.savez_compressed(file, state=samples.state.astype(np.float32), command=commands, allow_pickle=False, **views)
+        np.savez_compressed(file, allow_pickle=False, **arrays)
 
 
 def _overlay(episode: Demonstration, lead: int) -> Iterator[Array]:
     # A frame stays up until the next, so that an episode with sparse views plays at its true speed.
-    for step, shown in zip(episode.steps, np.diff(episode.steps, append=episode.steps[-1] + 1), strict=True):
+    ticks = np.round(np.append(episode.steps, episode.steps[-1] + 1) / episode.stride).astype(int)
+    for step, shown in zip(episode.steps, np.diff(ticks), strict=True):
         command = command_from(episode.labels.subtasks[step], episode.points(step, lead).tolist())
         caption = f"{episode.name[-30:]}  step {step}"
         yield from [draw_views(episode.read(step), command, caption)] * shown

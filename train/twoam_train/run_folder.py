@@ -1,7 +1,10 @@
 """A run's output folder. `run.json` is written last at each save, so a kill at any moment leaves one whole save."""
 
 import fcntl
+import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +12,22 @@ import msgspec
 import torch
 
 from twoam.config import Settings
-from twoam.errors import InputError
+from twoam.errors import InputError, TwoamError
 from twoam.files import atomic
 from twoam_model.weights import read_file
 from twoam_train.config import Config, upgraded
 from twoam_train.parallel import Processes
 from twoam_train.statistics import Statistics
 
-VERSION = 1
-MAY_CHANGE = {
-    f"train.{key}" for key in ("steps", "compile", "recompute", "workers", "log_every", "save_every", "save_dtype")
-}
+VERSION = 2
+MAY_CHANGE = (
+    *(f"train.{key}" for key in ("steps", "compile", "recompute", "workers", "log_every", "save_every", "save_dtype")),
+    # The remedies that errors name, which a stopped run must be able to take.
+    "data.sets.*.skip",
+    "data.sets.*.starts_closed",
+    "model.prompt.buckets",
+)
+_FRESH = "To train on from its weights, set model.start to its model.pt and choose another --out"
 
 
 class Progress(Settings, frozen=True):
@@ -28,81 +36,127 @@ class Progress(Settings, frozen=True):
     processes: int
     config: Config
     statistics: Statistics
+    words: tuple[str, ...] = ()
+    """Those that the run added to the starter's vocabulary. Version 1 added none."""
 
 
 class RunFolder:
+    """It keeps other runs out from before anything is read until it is closed."""
+
     def __init__(self, path: Path, config: Config, processes: Processes) -> None:
         self.model_file, self.logs, self._progress_file = path / "model.pt", path / "logs", path / "run.json"
-        self._path, self._processes = path, processes
-        self._config = config
-        self.saved = self._read_progress()
-        """Where the run stands, or None for a new one."""
-
-    def claim(self) -> Any:
-        """An open file that keeps other runs out of the folder until it is closed."""
-        self._path.mkdir(parents=True, exist_ok=True)
-        lock = (self._path / f".lock-{self._processes.rank}").open("w")
+        self._path, self._processes, self._config = path, processes, config
+        path.mkdir(parents=True, exist_ok=True)
+        self._lock = (path / f".lock-{processes.rank}").open("w")
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            lock.close()
-            raise InputError(
-                f"another twoam-train is writing to {self._path}. Stop it, or choose another --out"
-            ) from None
-        return lock
+            self._claim()
+            self.saved = self._read_progress()
+            """Where the run stood, or None for a new one."""
+        except BaseException:
+            self.close()
+            raise
+        self.saved_step = self.saved.step if self.saved else 0
 
-    def load_state(self, step: int) -> dict[str, Any]:
-        return read_file(self._state_file(step))
+    def close(self) -> None:
+        self._lock.close()
+
+    def make_room(self, needed_bytes: int) -> None:
+        """Clear what an interrupted save left, and refuse a disk that has no room for the next."""
+        self._remove_other_states()
+        if self._processes.rank == 0:
+            for draft in (*self._path.glob(".model.pt.*"), *self._path.glob("resume/.step-*")):
+                shutil.rmtree(draft)
+        self._processes.wait_for_everyone()
+        if (free_bytes := shutil.disk_usage(self._path).free) < needed_bytes:
+            raise TwoamError(
+                f"the disk of {self._path} has {free_bytes / 1e6:,.1f} MB free, and saving this run takes "
+                f"{needed_bytes / 1e6:,.1f} MB. Free some space, or choose an --out on another disk"
+            )
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as error:  # torch.save reports a failed write as the latter, with no errno.
+            cause = error.strerror or error if isinstance(error, OSError) else "a file was cut short"
+            free_mb = shutil.disk_usage(self._path).free / 1e6
+            then = f"resumes after step {self.saved_step}" if self.saved_step else "starts again"
+            raise TwoamError(
+                f"cannot write to {self._path}: {cause}. Its disk or your quota is likely full ({free_mb:,.0f} MB "
+                f"free). Make room, and the same command {then}"
+            ) from error
+
+    def load_state(self) -> dict[str, Any]:
+        if not (file := self._state_file(self.saved_step)).is_file():
+            raise InputError(f"{file} is missing, so the run cannot go on. {_FRESH}")
+        return read_file(file)
 
     def save_state(self, step: int, state: dict[str, Any]) -> None:
         """Each process keeps its own shard, so that nothing is gathered."""
-        with atomic(self._state_file(step)) as draft:
+        with self.writing(), atomic(self._state_file(step)) as draft:
             torch.save(state, draft)
 
-    def commit(self, step: int, statistics: Statistics) -> None:
+    def commit(self, step: int, statistics: Statistics, words: tuple[str, ...]) -> None:
         processes = self._processes
         processes.wait_for_everyone()
         if processes.rank == 0:
-            progress = Progress(VERSION, step, processes.count, self._config, statistics)
-            with atomic(self._progress_file) as draft:
+            progress = Progress(VERSION, step, processes.count, self._config, statistics, words)
+            with self.writing(), atomic(self._progress_file) as draft:
                 draft.write_bytes(msgspec.json.format(msgspec.json.encode(progress)))
         processes.wait_for_everyone()
-        for file in self._path.glob(f"resume/step-*-process-{processes.rank}.pt"):
-            if file != self._state_file(step):
+        self.saved_step = step
+        self._remove_other_states()
+
+    def _claim(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            message = f"another twoam-train is writing to {self._path}. Stop it, or choose another --out"
+            raise InputError(message) from None
+
+    def _remove_other_states(self) -> None:
+        for file in self._path.glob(f"resume/step-*-process-{self._processes.rank}.pt"):
+            if file != self._state_file(self.saved_step):
                 file.unlink()
 
     def _state_file(self, step: int) -> Path:
         return self._path / "resume" / f"step-{step}-process-{self._processes.rank}.pt"
 
     def _read_progress(self) -> Progress | None:
-        fresh = "To train on from its weights, set model.start to its model.pt and choose another --out"
         if not self._progress_file.exists():
             if self.model_file.exists():
-                raise InputError(f"{self._path} holds a model but no run to resume. {fresh}")
+                raise InputError(f"{self._path} holds a model but no run to resume. {_FRESH}")
             return None
         try:
             saved = msgspec.json.decode(self._progress_file.read_bytes(), type=Progress)
         except msgspec.MsgspecError as error:
-            raise InputError(f"{self._progress_file} cannot be read: {error}. {fresh}") from None
-        if saved.version != VERSION:
+            raise InputError(f"{self._progress_file} cannot be read: {error}. {_FRESH}") from None
+        if saved.version not in (1, VERSION):
             raise InputError(f"{self._progress_file} has format version {saved.version}, not {VERSION}. Upgrade twoam")
         if saved.step == 0:
             return None
         old, new = (
             msgspec.json.decode(msgspec.json.encode(config)) for config in (upgraded(saved.config), self._config)
         )
-        changes = [change for key, change in _differences(old, new) if key not in MAY_CHANGE]
+        changes = [
+            f"{key} was {before}"
+            for key, before in _differences(old, new)
+            if not any(fnmatchcase(key, pattern) for pattern in MAY_CHANGE)
+        ]
         if saved.processes != self._processes.count:
             changes.append(f"it had {saved.processes} processes")
         if changes:
-            raise InputError(f"{self._path} holds a run with other settings: {'; '.join(changes)}. {fresh}")
+            raise InputError(f"{self._path} holds a run with other settings: {'; '.join(changes)}. {_FRESH}")
         return saved
 
 
-def _differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key in sorted(old.keys() | new.keys()):
-        before, after = old.get(key), new.get(key)
-        if isinstance(before, dict) and isinstance(after, dict):
-            yield from _differences(before, after, f"{prefix}{key}.")
-        elif before != after:
-            yield prefix + key, f"{prefix}{key} was {before}"
+def _differences(before: Any, after: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """The dotted key and the old value of each setting that has changed."""
+    if key == "data.sets" and len(before) == len(after):
+        for index, pair in enumerate(zip(before, after, strict=True)):
+            yield from _differences(pair[0], pair[1], f"{key}.{index}")
+    elif isinstance(before, dict) and isinstance(after, dict):
+        for name in sorted(before.keys() | after.keys()):
+            yield from _differences(before.get(name), after.get(name), f"{key}.{name}".lstrip("."))
+    elif before != after:
+        yield key, before

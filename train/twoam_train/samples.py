@@ -7,7 +7,11 @@ from typing import Protocol
 
 import numpy as np
 
+from twoam.errors import InputError
 from twoam.messages import Array, Command
+from twoam.spec import Contract
+
+_COUNTED = ("views a sample", "numbers a state", "actions a sample", "numbers an action")
 
 
 @dataclass(frozen=True)
@@ -16,11 +20,12 @@ class Samples:
 
     agent_view: Array
     """uint8 [B, height, width, 3], upright. Any size will do; the model's own costs no resizing."""
-    wrist_view: Array
+    wrist_view: Array | None
+    """The contract's second camera, or None if it has only one."""
     state: Array
-    """[B, 8]: xyz, xyzw, gripper."""
+    """[B, width] of the contract's `state`, which by default is xyz, xyzw and gripper."""
     actions: Array
-    """[B, horizon, 8], absolute."""
+    """[B, horizon, width] of the contract's `action`, which is absolute."""
     subtasks: Sequence[str | None]
     points: Array
     """[B, 3, 2]: grasp, place and move as (x, y) in [0, 1000]², NaN where a hint does not apply."""
@@ -30,6 +35,19 @@ class Samples:
     """[B, image tokens, K]: the same for each image token, row by row and the agent view first."""
     pinned: Array | None = None
     """[B]: how many leading actions are given clean. Without it, the trainer draws that at random."""
+    more_views: Sequence[Array] = ()
+    """The contract's cameras after the second."""
+
+    @property
+    def views(self) -> list[Array]:
+        return [view for view in (self.agent_view, self.wrist_view, *self.more_views) if view is not None]
+
+    def check(self, contract: Contract) -> None:
+        found = len(self.views), self.state.shape[-1], *self.actions.shape[1:]
+        wanted = len(contract.cameras), contract.state_dim, contract.horizon, contract.action_dim
+        for what, given, needed in zip(_COUNTED, found, wanted, strict=False):
+            if given != needed:
+                raise InputError(f"the data source gave {given} {what}, not {needed}. Make it agree with [contract]")
 
     def without_points(self) -> "Samples":
         return replace(self, points=np.full(self.points.shape, np.nan))

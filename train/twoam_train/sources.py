@@ -1,9 +1,7 @@
 """The `[data]` table to sources of samples."""
 
-import importlib
 import time
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +10,12 @@ from twoam.cli import say
 from twoam.errors import InputError
 from twoam.spec import Contract
 from twoam_train.config import find_function
-from twoam_train.data.settings import DataSettings, LeRobotSet, LiberoMemSet, RecordingSet
-from twoam_train.demonstrations import Demonstration, Demonstrations
+from twoam_train.data.readers import read_episodes
+from twoam_train.data.settings import DataSettings
+from twoam_train.demonstrations import ASPECT_TOLERANCE, Demonstration, Demonstrations
 from twoam_train.samples import Source
 from twoam_train.statistics import Statistics, measure
 
-# By name, so that a run imports only the libraries that its own formats need.
-READERS = {LiberoMemSet: "libero_mem", LeRobotSet: "lerobot", RecordingSet: "recordings"}
 STATISTICS_DRAWS, DRAW_SIZE = 32, 128
 PROGRESS_PERIOD_S = 5.0
 
@@ -27,15 +24,15 @@ class Data(NamedTuple):
     train: Source
     holdout: Source | None
     statistics: Statistics
+    sentences: dict[str, str | None]
+    """Every subtask and instruction, with an episode that has it. Of a `data.source`, those that were drawn."""
+    aspect_ratios: dict[str, float]
 
 
 def open_data(settings: DataSettings, contract: Contract) -> Data:
     rng = np.random.default_rng(0)
     if settings.source:
-        source = find_function("data.source", settings.source)(settings.options, contract)
-        draws = (source.draw(rng, DRAW_SIZE) for _ in range(STATISTICS_DRAWS))
-        states, actions = zip(*((samples.state, samples.actions) for samples in draws), strict=True)
-        return Data(source, None, measure(np.concatenate(states), np.concatenate(actions)))
+        return _open_source(find_function("data.source", settings.source)(settings.options, contract), contract, rng)
 
     episodes = list(read_demonstrations(settings, contract))
     _check_hints(episodes, contract)
@@ -46,24 +43,67 @@ def open_data(settings: DataSettings, contract: Contract) -> Data:
     train = Demonstrations(shuffled[held:], settings, contract)
     say(f"{len(episodes)} episodes, {sum(len(episode.steps) for episode in episodes):,} frames, {held} held out")
     holdout = Demonstrations(shuffled[:held], settings, contract) if held else None
-    return Data(train, holdout, measure(*train.draw_motions(rng, STATISTICS_DRAWS * DRAW_SIZE)))
+    statistics = measure(*train.draw_motions(rng, STATISTICS_DRAWS * DRAW_SIZE), contract)
+    return Data(train, holdout, statistics, _sentences(episodes, settings), _aspect_ratios(episodes, contract))
 
 
 def read_demonstrations(settings: DataSettings, contract: Contract) -> Iterator[Demonstration]:
     reported = time.monotonic()
     for data_set in settings.sets:
-        path = Path(data_set.path).expanduser()
-        if not path.exists():
-            raise InputError(f"the data set {path} does not exist. Set its path: --set data.sets.0.path=FOLDER")
-        reader = importlib.import_module(f"twoam_train.data.{READERS[type(data_set)]}")
-        count = 0
-        for count, episode in enumerate(reader.read_episodes(path, data_set), 1):
-            yield Demonstration.of(episode, data_set, settings, contract)
+        count, untold = 0, []
+        for count, episode in enumerate(read_episodes(data_set, contract), 1):
+            if demonstration := Demonstration.of(episode, data_set, settings, contract):
+                yield demonstration
+            else:
+                untold.append(episode.name)
             if time.monotonic() - reported > PROGRESS_PERIOD_S:
-                say(f"reading {path}: {count} episodes so far")
+                say(f"reading {data_set.path}: {count} episodes so far")
                 reported = time.monotonic()
         if not count:
-            raise InputError(f"the data set {path} has no episodes")
+            raise InputError(f"the data set {data_set.path} has no episodes")
+        if len(untold) == count:
+            raise InputError(f"no episode of {data_set.path} has a command: none has an instruction or a pick")
+        if untold:
+            say(f"warning: leaving out {len(untold)} episodes, such as {untold[0]}, with no instruction and no pick")
+
+
+def _open_source(source: Source, contract: Contract, rng: np.random.Generator) -> Data:
+    """Its views may have been resized already, so their shapes say nothing of the cameras."""
+    states, actions, sentences = [], [], dict[str, str | None]()
+    for _ in range(STATISTICS_DRAWS):
+        samples = source.draw(rng, DRAW_SIZE)
+        samples.check(contract)
+        states.append(samples.state)
+        actions.append(samples.actions)
+        sentences |= dict.fromkeys(filter(None, samples.subtasks))
+    return Data(
+        source,
+        None,
+        measure(np.concatenate(states), np.concatenate(actions), contract),
+        sentences,
+        contract.aspect_ratios,
+    )
+
+
+def _sentences(episodes: Sequence[Demonstration], settings: DataSettings) -> dict[str, str | None]:
+    sentences: dict[str, str | None] = {}
+    for episode in reversed(episodes):
+        instructions = episode.labels.instructions if settings.instruction_probability else ()
+        sentences |= dict.fromkeys(filter(None, [*episode.labels.subtasks, *instructions]), episode.name)
+    return sentences
+
+
+def _aspect_ratios(episodes: Sequence[Demonstration], contract: Contract) -> dict[str, float]:
+    ratios = {}
+    for camera, seen in zip(contract.cameras, np.transpose([e.aspect_ratios for e in episodes]), strict=True):
+        if seen.max() / seen.min() - 1 <= ASPECT_TOLERANCE:
+            ratios[camera] = float(np.median(seen))
+        elif camera not in contract.aspect_ratios:
+            say(
+                f"warning: {camera} is from {seen.min():.2f} to {seen.max():.2f} times as wide as high, so the robot's "
+                f"camera will not be checked against it. Set contract.aspect_ratios.{camera} to the robot's own"
+            )
+    return ratios | contract.aspect_ratios
 
 
 def _check_hints(episodes: list[Demonstration], contract: Contract) -> None:

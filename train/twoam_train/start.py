@@ -1,6 +1,6 @@
 """The model that a run starts from: new, on a Qwen3-VL backbone, or from a twoam or StarVLA checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +10,9 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from twoam.cli import say
-from twoam.codec import ACTION_FEATURES, STATE_FEATURES
 from twoam.config import convert
 from twoam.errors import InputError
-from twoam.spec import PromptSpec, Spec
+from twoam.spec import Contract, PromptSpec, Spec
 from twoam_model.checkpoint import Checkpoint
 from twoam_model.families.qwen_flow.config import ModelConfig
 from twoam_model.families.qwen_flow.expert import Expert
@@ -21,6 +20,7 @@ from twoam_model.families.qwen_flow.qwen import Qwen
 from twoam_model.sources import open_checkpoint
 from twoam_model.synthetic import small_tokenizer
 from twoam_train.config import Config, find_function
+from twoam_train.starter import tokens
 from twoam_train.statistics import Statistics, inherit
 
 # The only tensors that a new action space, horizon or state may add or reshape.
@@ -44,36 +44,39 @@ class Start:
         elif settings.tune != "full":
             raise InputError(f'model.tune = "{settings.tune}" needs trained weights: set model.backbone or model.start')
         self.contract = config.final_contract(self._old.spec.contract if self._old else None)
-
-    def checkpoint(self, statistics: Statistics) -> Checkpoint:
-        settings = self._config.model
         if trained := self._old or self._qwen:
-            tokenizer = trained.tokenizer
+            self.tokenizer = trained.tokenizer
         elif settings.tokenizer:
-            tokenizer = find_function("model.tokenizer", settings.tokenizer)()
+            self.tokenizer = find_function("model.tokenizer", settings.tokenizer)()
         else:
-            tokenizer = small_tokenizer()
-        sizes = self._sizes(tokenizer)
-        empty = Checkpoint(sizes, self._spec(sizes, statistics), tokenizer, {})
-        torch.manual_seed(self._config.train.seed)
-        return replace(empty, weights=self._weights(empty))
+            self.tokenizer = small_tokenizer()
 
-    def _sizes(self, tokenizer: str) -> ModelConfig:
+    def checkpoint(self, statistics: Statistics, aspect_ratios: dict[str, float], words: Sequence[str]) -> Checkpoint:
+        """`words` are those of `tokens.missing_words`."""
+        sizes = self._sizes(statistics)
+        contract = msgspec.structs.replace(self.contract, aspect_ratios=aspect_ratios)
+        empty = Checkpoint(sizes, self._spec(contract, sizes, statistics, bool(words)), self.tokenizer, {})
+        torch.manual_seed(self._config.train.seed)
+        checkpoint = replace(empty, weights=self._weights(empty))
+        return tokens.with_words(checkpoint, words) if words else checkpoint
+
+    def _sizes(self, statistics: Statistics) -> ModelConfig:
         base: dict[str, Any]
         if self._old:
             base = msgspec.to_builtins(self._old.config)
-            if base["expert"]["self_attention"]:
-                base["expert"]["state_dim"] = STATE_FEATURES
         elif self._qwen:
             base = msgspec.to_builtins({"vision": self._qwen.vision, "language": self._qwen.language})
         elif self._config.model.sizes:
-            base = {"language": {"vocabulary": Tokenizer.from_str(tokenizer).get_vocab_size()}}
+            base = {"language": {"vocabulary": Tokenizer.from_str(self.tokenizer).get_vocab_size()}}
         else:
             raise InputError("say what to train: set model.backbone, model.start or, from scratch, [model.sizes]")
-        base = _overlay(base, {"expert": {"action_dim": ACTION_FEATURES, "horizon": self.contract.horizon}})
+        expert = {"action_dim": len(statistics.actions.offset), "horizon": self.contract.horizon}
+        if not self._old or self._old.config.expert.self_attention:
+            expert["state_dim"] = len(statistics.state.offset)
+        base = _overlay(base, {"expert": expert})
         return convert(_overlay(base, self._config.model.sizes), ModelConfig, "model.sizes")
 
-    def _spec(self, sizes: ModelConfig, statistics: Statistics) -> Spec:
+    def _spec(self, contract: Contract, sizes: ModelConfig, statistics: Statistics, adds_words: bool) -> Spec:
         old = self._old and self._old.spec
         prompt = msgspec.to_builtins(old.prompt) if old else {}
         # An expert with no self-attention cannot read a state token, so its backbone reads the state as text.
@@ -81,12 +84,15 @@ class Start:
             "view_grid": sizes.vision.grid(self.contract.image_size),
             "state_as_text": not sizes.expert.state_dim,
         }
+        if adds_words:
+            prompt["buckets"] = sorted({*prompt.get("buckets", ()), tokens.SENTENCE_BUCKET})
         state, actions = statistics
         if old and old.features == "offsets" and old.contract.weights != "random":
-            state, actions = inherit(old.state_stats, state), inherit(old.action_stats, actions)
+            state = inherit(old.state_stats if old.contract.state == contract.state else None, state)
+            actions = inherit(old.action_stats if old.contract.action == contract.action else None, actions)
         # StarVLA's mirroring is left behind: in a mirrored image a point would not lie where the backbone sees it.
         prompt = convert(prompt | self._config.model.prompt, PromptSpec, "model.prompt")
-        return Spec(contract=self.contract, prompt=prompt, action_stats=actions, state_stats=state)
+        return Spec(contract=contract, prompt=prompt, action_stats=actions, state_stats=state)
 
     def _weights(self, empty: Checkpoint) -> dict[str, Tensor]:
         sizes = empty.config

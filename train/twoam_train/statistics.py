@@ -5,13 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from twoam.codec import action_features, state_features
+from twoam.embodiment import Embodiment, Gripper, Joints, Numbers, Parts, Pose
 from twoam.errors import InputError
 from twoam.messages import Array
 from twoam.spec import Stats
 
+Floors = dict[type, list[float]]
 # Scaling a dimension that barely varies up to unit size would only magnify sensor noise.
-MIN_STATE_SCALE = np.array([0.01] * 3 + [0.1] * 6 + [0.1])
-MIN_ACTION_SCALE = np.array([0.002] * 3 + [0.02] * 3 + [0.1])
+MIN_STATE_SCALE: Floors = {Pose: [0.01] * 3 + [0.1] * 6, Joints: [0.02], Gripper: [0.1], Numbers: [0.01]}
+MIN_ACTION_SCALE: Floors = {Pose: [0.002] * 3 + [0.02] * 3, Joints: [0.005], Gripper: [0.1]}
 MAX_MISFIT = 4.0
 
 
@@ -20,13 +22,16 @@ class Statistics(NamedTuple):
     actions: Stats
 
 
-def measure(state: Array, actions: Array) -> Statistics:
-    """From states [N, 8] and the absolute actions [N, horizon, 8] that follow them."""
+def measure(state: Array, actions: Array, policy: Embodiment) -> Statistics:
+    """From states [N, width] and the absolute actions [N, horizon, width] that follow them."""
     if not (np.isfinite(state).all() and np.isfinite(actions).all()):
         raise InputError("the data source gave a state or an action that is NaN or infinite")
     state, actions = state.astype(np.float64), actions.astype(np.float64)
-    steps = np.concatenate(list(action_features(actions, state)))
-    return Statistics(_standardise(state_features(state), MIN_STATE_SCALE), _standardise(steps, MIN_ACTION_SCALE))
+    steps = np.concatenate(list(action_features(actions, state, policy)))
+    return Statistics(
+        _standardise(state_features(state, policy.state), _floors(MIN_STATE_SCALE, policy.state)),
+        _standardise(steps, _floors(MIN_ACTION_SCALE, policy.action)),
+    )
 
 
 def inherit(old: Stats | None, measured: Stats) -> Stats:
@@ -36,6 +41,11 @@ def inherit(old: Stats | None, measured: Stats) -> Stats:
     fits = np.hypot(np.subtract(measured.offset, old.offset), measured.scale) <= MAX_MISFIT * np.array(old.scale)
     offset, scale = np.where(fits, [old.offset, old.scale], [measured.offset, measured.scale]).tolist()
     return Stats(tuple(offset), tuple(scale))
+
+
+def _floors(by_kind: Floors, parts: Parts) -> Array:
+    repeats = (part.count if isinstance(part, Joints | Numbers) else 1 for part in parts)
+    return np.concatenate([by_kind[type(part)] * count for part, count in zip(parts, repeats, strict=True)])
 
 
 def _standardise(values: Array, min_scale: Array) -> Stats:

@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -21,27 +21,48 @@ from twoam_train.objective import Objective
 from twoam_train.optimizer import Optimizer, rate_factor
 from twoam_train.parallel import Processes, restore, shards, whole
 from twoam_train.run_folder import RunFolder
+from twoam_train.sentences import check_lengths
 from twoam_train.sources import open_data
 from twoam_train.start import Start
+from twoam_train.starter.tokens import missing_words
 from twoam_train.tuning import choose_trained, merge_lora
 
 HOLDOUT_BATCHES = 8
 
 
+def train(config: Config, out: Path) -> bool:
+    """Train to the last step and return True, or save and return False when a signal asks to stop."""
+    processes = Processes()
+    with closing(RunFolder(out, config, processes)) as folder:
+        if finished := folder.saved_step >= config.train.steps:
+            if processes.rank == 0:
+                say(f"{folder.model_file} has had its {folder.saved_step} steps. Raise train.steps to go on")
+        else:
+            finished = Trainer(config, folder, processes).run()
+    processes.close()
+    return finished
+
+
 class Trainer:
-    def __init__(self, config: Config, out: Path) -> None:
+    def __init__(self, config: Config, folder: RunFolder, processes: Processes) -> None:
         self._settings = settings = config.train
-        self._processes = Processes()
-        self._folder = RunFolder(out, config, self._processes)
-        saved = self._folder.saved
-        self.step = saved.step if saved else 0
+        self._processes, self._folder = processes, folder
+        saved, self.step = folder.saved, folder.saved_step
 
         start = Start(config)
         data = open_data(config.data, start.contract)
         self._statistics = saved.statistics if saved else data.statistics
         if self._statistics != data.statistics:
             self._say("warning: the data has changed since the last save, so the run does not resume exactly")
-        checkpoint = start.checkpoint(self._statistics)
+        missing = missing_words(start.tokenizer, data.sentences)
+        self._words = saved.words if saved else missing
+        if dropped := sorted({*missing} - {*self._words}):
+            self._say(
+                f"warning: this run began without the words {', '.join(dropped[:8])}. "
+                "To learn them, set model.start to its model.pt and choose another --out"
+            )
+        checkpoint = start.checkpoint(self._statistics, data.aspect_ratios, self._words)
+        check_lengths(data.sentences, checkpoint)
         self._batches = Batches(data.train, checkpoint.spec, checkpoint.tokenizer, config)
         self._holdout = Batches(data.holdout, checkpoint.spec, checkpoint.tokenizer, config) if data.holdout else None
 
@@ -54,34 +75,29 @@ class Trainer:
         backbone = {*model.vision.parameters(), *model.language.parameters()}
         self._optimizer = Optimizer(self._objective, backbone, settings)
         if saved:
-            state = self._folder.load_state(saved.step)
+            state = folder.load_state()
             restore(self._objective.state_dict(), state["weights"])
             self._optimizer.load_state_dict(state["optimizer"])
         if settings.compile:
             self._objective.compile(dynamic=False)
 
     def run(self) -> bool:
-        """Train to the last step and return True, or save and return False when a signal asks to stop."""
         settings, processes = self._settings, self._processes
-        if self.step >= settings.steps:
-            self._say(f"{self._folder.model_file} has had its {self.step} steps. Raise train.steps to go on")
-            return True
         batches_a_step = settings.accumulate * processes.count
         indices = range(self.step * batches_a_step + processes.rank, settings.steps * batches_a_step, processes.count)
         self._introduce(settings.batch * batches_a_step)
         with ExitStack() as stack:
-            stack.enter_context(self._folder.claim())
-            self._folder.commit(self.step, self._statistics)
+            self._folder.make_room(self._bytes_to_save())
+            self._folder.commit(self.step, self._statistics, self._words)
             monitor = None
             if processes.rank == 0:
-                monitor = Monitor(self._folder.logs, settings, self.step, settings.batch * batches_a_step)
-                stack.enter_context(closing(monitor))
+                monitor = Monitor(self._folder, settings, self.step, settings.batch * batches_a_step)
             batches = stack.enter_context(closing(self._batches.stream(indices, processes.device, settings.workers)))
             signals = stack.enter_context(_deferred_signals())
             stopping = False
             while self.step < settings.steps and not stopping:
-                values = self._train_step(batches)
-                stopping = processes.mean(torch.tensor([float(len(signals))], device=processes.device))[0] > 0
+                values = self._train_step(self._next_batches(batches))
+                stopping = processes.any(bool(signals))
                 if monitor:
                     monitor.record(self.step, values)
                 if stopping or self.step % settings.save_every == 0 or self.step == settings.steps:
@@ -91,18 +107,31 @@ class Trainer:
         finished = self.step == settings.steps
         advice = "" if finished else f" at step {self.step}. The same command resumes"
         self._say(f"saved {self._folder.model_file}{advice}")
-        processes.close()
         return finished
+
+    def _next_batches(self, stream: Iterator[Batch]) -> list[Batch]:
+        """One step's. A frame that is damaged deep inside a file ends the run, but loses none of its steps."""
+        batches, failure = [], None
+        try:
+            batches = list(islice(stream, self._settings.accumulate))
+        except TwoamError as error:
+            failure = error
+        if self._processes.any(failure is not None):
+            if self.step > self._folder.saved_step:
+                self._save()
+                self._say(f"saved {self._folder.model_file} at step {self.step}")
+            raise failure or TwoamError("another process could not read its data")
+        return batches
 
     def _losses(self, batch: Batch) -> Tensor:
         with torch.autocast(self._processes.device.type, torch.bfloat16, enabled=self._settings.bf16):
             return self._objective(batch)
 
-    def _train_step(self, batches: Iterator[Batch]) -> dict[str, float]:
+    def _train_step(self, batches: Sequence[Batch]) -> dict[str, float]:
         settings = self._settings
         terms = self._objective.terms
         total = torch.zeros(len(terms), device=self._processes.device)
-        for batch in islice(batches, settings.accumulate):
+        for batch in batches:
             losses = self._losses(batch) / settings.accumulate
             (losses * losses.new_tensor(list(terms.values()))).sum().backward()
             total += losses.detach()
@@ -134,8 +163,17 @@ class Trainer:
         if self._processes.rank == 0:
             weights = {name.removeprefix("model."): tensor for name, tensor in gathered.items()}
             merge_lora(weights)
-            replace(self._described, weights=weights).save(self._folder.model_file)
-        self._folder.commit(self.step, self._statistics)
+            with self._folder.writing():
+                replace(self._described, weights=weights).save(self._folder.model_file)
+        self._folder.commit(self.step, self._statistics, self._words)
+
+    def _bytes_to_save(self) -> int:
+        """What must be free now. A save is written beside the last one, which a new run has yet to make."""
+        weights = sum(tensor.nbytes for tensor in self._objective.state_dict().values())
+        numbers = sum(weight.numel() for weight in self._objective.model.parameters())
+        model = numbers * getattr(torch, self._settings.save_dtype).itemsize
+        one_save = weights + torch.float32.itemsize * self._optimizer.saved_numbers + model
+        return one_save * (2 if not self.step and self._settings.steps > self._settings.save_every else 1)
 
     def _introduce(self, samples_a_step: int) -> None:
         weights = list(self._objective.model.parameters())

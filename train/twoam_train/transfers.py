@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from twoam.embodiment import Gripper, vectors
 from twoam.messages import Array
-from twoam.pose import GRIPPER, XYZ
+from twoam_train.data import gripper
 from twoam_train.data.episode import Episode
 
 # A closed gripper that goes less far than this has missed its object, or is adjusting its grip.
@@ -25,9 +26,17 @@ class Transfer(NamedTuple):
     end: int
 
 
+def can_find_transfers(episode: Episode) -> bool:
+    """It takes one hand, whose place is known. With two, the other's picks would get this one's labels."""
+    body = episode.body
+    return episode.hand_m is not None and len(body.arms) == 1 and Gripper(arm=body.arms[0]) in body.target
+
+
 def find_transfers(episode: Episode) -> list[Transfer]:
     """Transfers that follow one another without a gap, from the first step to the last."""
-    xyz, carries = episode.state[:, XYZ], _carries(episode)
+    if (xyz := episode.hand_m) is None or not can_find_transfers(episode):
+        return []
+    carries = _carries(episode, xyz)
     opening = round(OPENING_S * episode.rate_hz)
     transfers: list[Transfer] = []
     for index, (grasp, release) in enumerate(carries):
@@ -37,9 +46,9 @@ def find_transfers(episode: Episode) -> list[Transfer]:
     return transfers
 
 
-def _carries(episode: Episode) -> list[tuple[int, int]]:
-    xyz, closed = episode.state[:, XYZ], episode.goals[:, GRIPPER] > 0.5
-    runs = np.flatnonzero(np.diff(closed, prepend=False, append=False)).reshape(-1, 2).tolist()
+def _carries(episode: Episode, xyz: Array) -> list[tuple[int, int]]:
+    commanded = vectors.convert(episode.goals, episode.body.target, (Gripper(arm=episode.body.arms[0]),))
+    runs = gripper.stretches(gripper.told_to_close(commanded[:, 0]))
     holds = [(a, b) for a, b in runs if np.linalg.norm(xyz[a:b] - xyz[a], axis=-1).max() >= MIN_CARRY_M]
     carries: list[tuple[int, int]] = []
     for (grasp, release), (next_grasp, _) in pairwise([*holds, (len(xyz), 0)]):

@@ -1,60 +1,34 @@
-"""LeRobot data sets: v2.1 has a file for each episode, and v3 joins episodes and records where each starts."""
+"""LeRobot data sets as episodes. A few are looked at first, to judge the declaration and how the gripper is driven."""
 
-import functools
-import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-from PIL import Image
 
-from twoam.config import convert, suggest
+from twoam.cli import say
+from twoam.config import suggest
+from twoam.embodiment import Embodiment, Gripper, vectors
 from twoam.errors import InputError
-from twoam.messages import Array
-from twoam_train.data import layouts
-from twoam_train.data.episode import Episode, blame
-from twoam_train.data.settings import LeRobotSet
-from twoam_train.data.video import VideoFrames
+from twoam.libero import LIBERO
+from twoam.messages import STANDARD_VIEWS, Array
+from twoam_train.data import gripper, plausibility
+from twoam_train.data.declaration import Declaration, declared
+from twoam_train.data.episode import Episode, blame, check_rows, choose_cameras
+from twoam_train.data.lerobot_files import Column, Entry, Folder, Frames
+from twoam_train.data.plausibility import Contradiction
+from twoam_train.data.settings import CAMERA_PREFIX, TASK_INDEX, LeRobotSet
+from twoam_train.data.skips import Skips
 
-VERSIONS = ("v2.0", "v2.1", "v3.0")
-
-
-class _Feature(msgspec.Struct):
-    dtype: str
-
-
-class _Info(msgspec.Struct):
-    codebase_version: str
-    fps: Annotated[float, msgspec.Meta(gt=0)]
-    total_episodes: int
-    chunks_size: Annotated[int, msgspec.Meta(ge=1)]
-    features: dict[str, _Feature]
-    data_path: str
-    video_path: str | None = None
+SURVEYED_EPISODES = 24
+SUCCESS = "is_episode_successful"
+"""DROID publishes its failures too, and marks them in this column."""
 
 
-@dataclass(frozen=True)
-class _StoredImages:
-    """A camera whose images are a column of the parquet file."""
-
-    path: Path
-    column: str
-    first_row: int
-
-    def __call__(self, step: int) -> Array:
-        row, group = self.first_row + step, 0
-        with pq.ParquetFile(self.path) as file:
-            while row >= (rows := file.metadata.row_group(group).num_rows):
-                row, group = row - rows, group + 1
-            cell = file.read_row_group(group, [self.column], use_threads=False).column(0)[row].as_py()
-        if not (cell and cell["bytes"]):
-            raise InputError(f"the camera `{self.column}` has no image at step {step}")
-        return np.asarray(Image.open(io.BytesIO(cell["bytes"])).convert("RGB"))
+class _Motion(NamedTuple):
+    state: Array
+    goals: Array
 
 
 @dataclass(frozen=True)
@@ -62,119 +36,152 @@ class _Views:
     cameras: list[Callable[[int], Array]]
     mirrored: bool
 
-    def __call__(self, step: int) -> tuple[Array, Array]:
-        agent_view, wrist_view = (camera(step)[:, :: -1 if self.mirrored else 1] for camera in self.cameras)
-        return agent_view, wrist_view
+    def __call__(self, step: int) -> list[Array]:
+        return [camera(step)[:, :: -1 if self.mirrored else 1] for camera in self.cameras]
 
 
-def read_episodes(root: Path, settings: LeRobotSet) -> Iterator[Episode]:
-    data_set = _DataSet(root, settings)
-    for entry in data_set.entries():
-        name = f"{data_set.name}/{entry['episode_index']}"
-        if not settings.skips(name):
-            with blame(name):
-                episode = data_set.episode(name, entry)
+def describe(_root: Path, settings: LeRobotSet) -> Embodiment:
+    return declared(settings)
+
+
+def read_episodes(root: Path, settings: LeRobotSet, policy: Embodiment, skips: Skips) -> Iterator[Episode]:
+    data_set = _DataSet(root, settings, policy)
+    named = {f"{data_set.folder.name}/{entry['episode_index']}": entry for entry in data_set.folder.entries()}
+    entries = {name: entry for name, entry in named.items() if not skips.episode(name)}
+    skips.check(str(root))
+    try:
+        widths = data_set.survey(entries)
+    except Contradiction as error:
+        raise InputError(f"the data set {root} is not what its [[data.sets]] says: {error}") from None
+    if widths:
+        say(f"{root}: the gripper's action is a width, so each grasp is trained as a command to close")
+    failures = 0
+    for name, entry in entries.items():
+        with blame(name):
+            episode = data_set.episode(name, entry, widths)
+        if episode:
             yield episode
+        failures += episode is None
+    if failures:
+        say(f"{root}: leaving out {failures} episodes that `{SUCCESS}` marks as failures")
 
 
 class _DataSet:
-    def __init__(self, root: Path, settings: LeRobotSet) -> None:
-        self._root, self._settings, self.name = root, settings, root.resolve().name
-        if not (file := root / "meta" / "info.json").is_file():
-            raise InputError(f"{root} has no meta/info.json, so it is not the top folder of a LeRobot data set")
-        self._info = convert(_json(file.read_text(encoding="utf-8-sig"), str(file)), _Info, str(file))
-        if self._info.codebase_version not in VERSIONS:
-            raise InputError(f"{root} is LeRobot {self._info.codebase_version}, and twoam reads {', '.join(VERSIONS)}")
-        self._table = functools.lru_cache(maxsize=1)(self._read_table)  # In v3, neighbours share a file.
+    def __init__(self, root: Path, settings: LeRobotSet, policy: Embodiment) -> None:
+        self.folder = folder = Folder(root)
+        self._root, self._settings, self._declaration = root, settings, Declaration(settings)
+        places = choose_cameras(self._declaration.embodiment, policy, str(root))
+        self._cameras = [self._camera_column(place) for place in places]
+        self._state, self._action = (
+            [folder.column(key, text) for text in _listed(getattr(settings, key))] for key in ("state", "action")
+        )
+        if settings.task != TASK_INDEX and settings.task not in folder.features:
+            raise InputError(f"{root} has no column `{settings.task}`. {suggest(settings.task, [*folder.features])}")
+        self._columns = ["timestamp", settings.task, SUCCESS, *(name for name, _ in self._state + self._action)]
+        self._tasks = folder.tasks()
+        # LIBERO's conversions keep every step, and many say 10 fps.
+        self._rate_hz = LIBERO.rate_hz if self._declaration.is_libero else folder.fps
 
-    def entries(self) -> list[dict[str, Any]]:
-        """What the metadata says of each episode."""
-        meta, entries = self._root / "meta", list[dict[str, Any]]()
-        if self._info.codebase_version.startswith("v2"):
-            file = meta / "episodes.jsonl"
-            for line in filter(str.strip, file.read_text(encoding="utf-8-sig").split("\n")):
-                entries.append(_json(line, f"episode {self.name}/{len(entries)}: its line in {file}"))
-        for file in sorted(meta.glob("episodes/*/*.parquet")):
+    def survey(self, entries: dict[str, Entry]) -> list[Gripper]:
+        """Refuse a declaration that most episodes contradict. Returns the grippers whose action is a width."""
+        settings, declaration = self._settings, self._declaration
+        plausibility.check_names(_title(settings.state), self.folder.names(self._state), declaration.state)
+        motions, contradictions = list[_Motion](), list[str]()
+        for name in list(entries)[:: max(1, len(entries) // SURVEYED_EPISODES)]:
             try:
-                wanted = [name for name in pq.read_schema(file).names if not name.startswith("stats/")]
-                entries += pq.read_table(file, columns=wanted).to_pylist()
-            except pa.ArrowException:
-                raise InputError(f"episode {self.name}/{len(entries)}: {file} is truncated or damaged") from None
-        if len(entries) < self._info.total_episodes:
-            raise InputError(
-                f"episode {self.name}/{len(entries)}: the list of episodes in {meta} is truncated "
-                f"before it, as info.json counts {self._info.total_episodes}. Copy the data set again"
-            )
-        return entries
+                motions.append(self._motion(self.folder.frames(entries[name], self._columns)))
+            except Contradiction as error:
+                contradictions.append(f"in episodes such as {name}, {error}")
+            except (InputError, OSError, ValueError, KeyError):
+                continue  # A damaged episode says nothing of the declaration, and is reported in its turn.
+        if len(contradictions) > len(motions):
+            raise Contradiction(contradictions[0])
 
-    def episode(self, name: str, entry: dict[str, Any]) -> Episode:
-        settings, fps = self._settings, self._info.fps
-        for key in ("agent_view", "wrist_view", "state", "action"):
-            self._check_feature(key)
-        path = self._path(self._info.data_path, entry, "data")
-        table = self._table(path)
-        rows = np.flatnonzero(table["episode_index"].to_numpy() == entry["episode_index"])
-        if len(rows) != entry["length"] or not len(rows):
-            raise OSError(f"{path} has {len(rows)} of its {entry['length']} frames")
-        times, state, actions = (
-            _numbers(table[key].take(rows)) for key in ("timestamp", settings.state, settings.action)
-        )
-        if (off := ~(np.abs(times[:, 0] - np.arange(len(rows)) / fps) < 0.5 / fps)).any():
+        widths = []
+        for part in declaration.body.target:
+            if isinstance(part, Gripper):
+                traces = [self._trace(motion, part) for motion in motions]
+                plausibility.check_gripper(traces, settings.starts_closed)
+                if gripper.is_width(traces) if settings.gripper_is_width is None else settings.gripper_is_width:
+                    widths.append(part)
+        return widths
+
+    def episode(self, name: str, entry: Entry, widths: Sequence[Gripper]) -> Episode | None:
+        """None for one that is marked as a failure."""
+        frames, body = self.folder.frames(entry, self._columns), self._declaration.body
+        if SUCCESS in frames.table.column_names and not frames.numbers([Column(SUCCESS)]).any():
+            return None
+        state, goals = self._motion(frames)
+        for part, span in vectors.spans(body.target):
+            if part in widths:
+                goals[:, span.start] = gripper.as_commands(goals[:, span.start])
+        cameras = [self.folder.camera(key, entry, frames) for key in self._cameras]
+        views = _Views(cameras, self._declaration.embodiment.mirrored)
+        told = self._instruction(entry, frames)
+        return Episode(name, self._rate_hz, told, state, goals, views, camera=self._settings.camera, body=body)
+
+    def _motion(self, frames: Frames) -> _Motion:
+        declaration, fps, steps = self._declaration, self.folder.fps, len(frames.table)
+        times = frames.numbers([Column("timestamp")])[:, 0]
+        if (off := ~(np.abs(times - np.arange(steps) / fps) < 0.5 / fps)).any():
             step = off.argmax()
-            raise InputError(f"its rate is not {fps:g} Hz, as info.json says: step {step} is at {times[step, 0]:.3f} s")
-        state, goals = layouts.convert(state, actions, settings)
-        cameras = [self._camera(key, entry, path, int(rows[0])) for key in (settings.agent_view, settings.wrist_view)]
-        libero = settings.layout == "libero"
-        views = _Views(cameras, libero if settings.mirrored is None else settings.mirrored)
-        rate_hz = layouts.LIBERO_RATE_HZ if libero else fps  # Its conversions keep every step, and many say 10 fps.
-        instruction = (entry.get("tasks") or [""])[0].strip()
-        return Episode(name, rate_hz, instruction, state, goals, views, camera=settings.camera)
+            raise Contradiction(f"its rate is not {fps:g} Hz, as info.json says: step {step} is at {times[step]:.3f} s")
+        stored, actions = frames.numbers(self._state), declaration.action_numbers(frames.numbers(self._action))
+        for key, rows, parts in (("state", stored, declaration.state), ("action", actions, declaration.action)):
+            title = _title(getattr(self._settings, key))
+            plausibility.check_stored(title, check_rows(title, rows, *rows.shape), parts)
+        state = declaration.states(stored)
+        goals = declaration.goals(actions, state, 1 / self._rate_hz)
+        plausibility.check_motion(state, goals, declaration.body)
+        plausibility.check_velocities(actions, declaration.action, state, declaration.body)
+        return _Motion(state, goals)
 
-    def _check_feature(self, key: str) -> None:
-        is_camera, column = key.endswith("_view"), getattr(self._settings, key)
-        choices = [
-            name for name, kind in self._info.features.items() if (kind.dtype in ("video", "image")) == is_camera
-        ]
-        if column not in choices:
-            kind = "camera" if is_camera else "column"
-            raise InputError(f"it has no {kind} `{column}`. Set `{key}` in its [[data.sets]]. {suggest('', choices)}")
+    def _trace(self, motion: _Motion, part: Gripper) -> gripper.Trace:
+        body = self._declaration.body
+        poses = body.pose(motion.state, body.state, part.arm)
+        measured = vectors.convert(motion.state, body.state, (part,))
+        commanded = vectors.convert(motion.goals, body.target, (part,))
+        return gripper.Trace(measured[:, 0], commanded[:, 0], None if poses is None else poses[:, 2])
 
-    def _camera(self, key: str, entry: dict[str, Any], data: Path, first_row: int) -> Callable[[int], Array]:
-        if self._info.features[key].dtype == "image":
-            return _StoredImages(data, key, first_row)
-        path = self._path(self._info.video_path or "", entry, f"videos/{key}", video_key=key)
-        if not path.is_file():
-            raise InputError(f"the camera `{key}` is missing: there is no {path}")
-        return VideoFrames(path, entry.get(f"videos/{key}/from_timestamp", 0.0), self._info.fps)
+    def _instruction(self, entry: Entry, frames: Frames) -> str | list[str]:
+        """Each frame's own, as LeRobot trains on. The episode's list of tasks may be absent, stale or in any order."""
+        column = self._settings.task
+        if column in frames.table.column_names and (self._tasks or column != TASK_INDEX or not entry.get("tasks")):
+            cells = frames.table[column].to_pylist()
+        else:
+            cells = (entry.get("tasks") or [""])[:1]
+        sentences = [self._sentence(cell[0] if isinstance(cell, list) else cell) for cell in cells]
+        return sentences if len(set(sentences)) > 1 else sentences[0]
 
-    def _path(self, template: str, entry: dict[str, Any], table: str, **fields: str) -> Path:
-        index = entry["episode_index"]
-        places = {part: entry.get(f"{table}/{part}", 0) for part in ("chunk_index", "file_index")}
-        path = Path(
-            template.format(episode_index=index, episode_chunk=index // self._info.chunks_size, **places, **fields)
-        )
-        if path.is_absolute() or ".." in path.parts:
-            raise InputError(f"info.json points outside the data set, to {path}")
-        return self._root / path
+    def _sentence(self, task: str | int | None) -> str:
+        if task is None or isinstance(task, str):
+            return (task or "").strip()
+        if task not in self._tasks:
+            raise InputError(f"its task is number {task}, and meta/tasks has no sentence for that")
+        return self._tasks[task].strip()
 
-    def _read_table(self, path: Path) -> pa.Table:
-        with _parquet(path) as file:
-            return file.read(["episode_index", "timestamp", self._settings.state, self._settings.action])
+    def _camera_column(self, place: int) -> str:
+        settings, found = self._settings, self._declaration.embodiment
+        camera = found.cameras[place]
+        key = STANDARD_VIEWS[place] if place < len(STANDARD_VIEWS) and not settings.cameras else "cameras"
+        if settings.cameras:
+            columns = [settings.cameras[camera]]
+        elif key != "cameras" and getattr(settings, key) != CAMERA_PREFIX + key:
+            columns = [getattr(settings, key)]
+        else:
+            names = (camera, *(alias for alias, meant in found.aliases.items() if meant == camera))
+            columns = [prefix + name for prefix in (CAMERA_PREFIX, "") for name in names]
+        if (column := next((name for name in columns if name in self.folder.cameras), None)) is None:
+            raise InputError(
+                f"{self._root} has no camera `{columns[0]}`. Set `{key}` in its [[data.sets]]"
+                f"{', or list all as `cameras`' * (key != 'cameras')}. {suggest('', self.folder.cameras)}"
+            )
+        return column
 
 
-def _parquet(path: Path) -> pq.ParquetFile:
-    try:
-        return pq.ParquetFile(path)
-    except pa.ArrowInvalid:
-        raise OSError(f"{path} is not a whole parquet file") from None
+def _listed(columns: str | Sequence[str]) -> Sequence[str]:
+    return [columns] if isinstance(columns, str) else columns
 
 
-def _numbers(column: pa.ChunkedArray) -> Array:
-    return np.array(column.to_pylist(), dtype=np.float64).reshape(len(column), -1)
-
-
-def _json(text: str, source: str) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except msgspec.DecodeError as error:
-        raise InputError(f"{source} is truncated or damaged: {error}") from None
+def _title(columns: str | Sequence[str]) -> str:
+    return " + ".join(_listed(columns))

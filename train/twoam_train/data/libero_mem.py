@@ -3,7 +3,7 @@
 import mmap
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,14 +12,16 @@ import msgspec
 import numpy as np
 
 from twoam.cli import say
+from twoam.embodiment import Embodiment
 from twoam.errors import InputError
-from twoam.libero import state_from_libero
+from twoam.libero import LIBERO, state_from_libero
 from twoam.messages import Array
 from twoam_sim.frames import AGENT_CAMERA
 from twoam_sim.tasks import Task, find_task
-from twoam_train.data.episode import Episode, Stage, blame, check_rows
-from twoam_train.data.layouts import CENTER, LIBERO_ACTION_DIM, LIBERO_RATE_HZ, libero_goals
+from twoam_train.data.episode import Episode, Stage, Views, blame, check_rows, choose_cameras
+from twoam_train.data.libero import CENTER, LIBERO_ACTION_DIM, libero_goals
 from twoam_train.data.settings import LiberoMemSet
+from twoam_train.data.skips import Skips
 
 CAMERAS = ("obs/agentview_rgb", "obs/eye_in_hand_rgb")
 ROBOT = "robot"
@@ -44,14 +46,31 @@ class _StoredViews:
         return agent_view, wrist_view
 
 
-def read_episodes(path: Path, settings: LiberoMemSet) -> Iterator[Episode]:
+@dataclass(frozen=True)
+class _ChosenViews:
+    views: Views
+    cameras: list[int]
+
+    def __call__(self, step: int) -> list[Array]:
+        both = self.views(step)
+        return [both[camera] for camera in self.cameras]
+
+
+def describe(_path: Path, _settings: LiberoMemSet) -> Embodiment:
+    return Embodiment(simulator_only=True)
+
+
+def read_episodes(path: Path, settings: LiberoMemSet, policy: Embodiment, skips: Skips) -> Iterator[Episode]:
+    cameras = choose_cameras(describe(path, settings), policy, str(path))
     files = sorted(f for f in path.iterdir() if f.suffix.lower() in (".hdf5", ".h5")) if path.is_dir() else [path]
     metainfo = _read_metainfo(path if path.is_dir() else path.parent, settings.metainfo)
     for file in files:
+        if skips.file(file.stem):
+            continue
         if not (numbered := re.match(r"KITCHEN_SCENE1_(\d+)_", file.name, re.IGNORECASE)):
             raise InputError(f"{file} is not named as LIBERO-Mem's files are (KITCHEN_SCENE1_<task>_…), so has no task")
-        if not settings.skips(f"{file.stem}/*"):
-            yield from _read_file(file, find_task(int(numbered[1])), metainfo, settings)
+        for episode in _read_file(file, find_task(int(numbered[1])), metainfo, settings, skips):
+            yield replace(episode, views=_ChosenViews(episode.views, cameras))
 
 
 def annotations(frames: Sequence[Mapping[str, Sighting]]) -> tuple[dict[str, Array], list[Stage]]:
@@ -76,14 +95,16 @@ def annotations(frames: Sequence[Mapping[str, Sighting]]) -> tuple[dict[str, Arr
     return boxes, stages
 
 
-def _read_file(path: Path, task: Task, metainfo: Mapping[str, Any], settings: LiberoMemSet) -> Iterator[Episode]:
+def _read_file(
+    path: Path, task: Task, metainfo: Mapping[str, Any], settings: LiberoMemSet, skips: Skips
+) -> Iterator[Episode]:
     with blame(f"{path.stem}/*"):
         file = h5py.File(path, "r", locking=False)
         demos = sorted(file["data"], key=lambda demo: (len(demo), demo))
     annotated = next((demos for key, demos in metainfo.items() if path.stem.removesuffix("_demo").endswith(key)), None)
     with file:
         for demo in demos:
-            if settings.skips(name := f"{path.stem}/{demo}"):
+            if skips.episode(name := f"{path.stem}/{demo}"):
                 continue
             with blame(name):
                 group = file["data"][demo]
@@ -121,7 +142,7 @@ def _full(
             raise InputError(f"metainfo.json has boxes for {len(frames)} frames, and the episode has {steps}")
     boxes, stages = annotations(frames)
     goals = libero_goals(state, actions[:, :6], actions[:, 6] > 0)
-    return Episode(name, LIBERO_RATE_HZ, task.instruction, state, goals, views, None, AGENT_CAMERA, boxes, stages)
+    return Episode(name, LIBERO.rate_hz, task.instruction, state, goals, views, None, AGENT_CAMERA, boxes, stages)
 
 
 def _read_metainfo(folder: Path, named: str | None) -> dict[str, dict[str, msgspec.Raw]]:

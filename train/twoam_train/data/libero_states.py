@@ -17,7 +17,7 @@ from twoam_sim.render import AGENT_VIEW, WRIST_VIEW, render
 from twoam_sim.scoring import Scorer
 from twoam_sim.tasks import SCENES, Task, kind_of
 from twoam_train.data.episode import Episode, Stage
-from twoam_train.data.layouts import CENTER, libero_goals
+from twoam_train.data.libero import CENTER, libero_goals
 
 # As in the official conversion to full files: the wait before the first move goes, and the end is a release and a stop.
 IDLE_INPUT, CLOSING_STEPS = 1e-4, 20

@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from twoam.cli import say
+from twoam.embodiment import Embodiment
 from twoam.errors import InputError
 from twoam.messages import Array, Command
 from twoam_runtime.recording import Entry, Recording, read_views
-from twoam_train.data.episode import Episode, blame
+from twoam_train.data.episode import Episode, blame, choose_cameras
 from twoam_train.data.settings import RecordingSet
+from twoam_train.data.skips import Skips
 
 
 class _Tick(NamedTuple):
@@ -28,31 +31,48 @@ class _RecordedViews:
     path: Path
     places: dict[int, Any]
 
-    def __call__(self, step: int) -> tuple[Array, Array]:
-        agent_view, wrist_view = read_views(self.path, self.places[step])
-        return agent_view, wrist_view
+    def __call__(self, step: int) -> tuple[Array, ...]:
+        return read_views(self.path, self.places[step])
 
 
-def read_episodes(path: Path, settings: RecordingSet) -> Iterator[Episode]:
-    for file in sorted(f for f in path.rglob("*") if f.suffix.lower() == ".mcap") if path.is_dir() else [path]:
-        if not settings.skips(f"{file.stem}/*"):
-            yield from _read_file(file, settings)
+def describe(path: Path, settings: RecordingSet) -> Embodiment:
+    """The cameras, the robot and the rate of the first recording."""
+    for file in _files(path, Skips(settings.skip)):
+        with blame(f"{file.stem}/*"):
+            rules = Recording(file).header.rules
+        return replace(rules.contract.embodiment, state=rules.body.state, action=rules.body.target)
+    return Embodiment()
 
 
-def _read_file(path: Path, settings: RecordingSet) -> Iterator[Episode]:
+def read_episodes(path: Path, settings: RecordingSet, policy: Embodiment, skips: Skips) -> Iterator[Episode]:
+    for file in _files(path, skips):
+        yield from _read_file(file, settings, policy, skips)
+
+
+def _files(path: Path, skips: Skips) -> list[Path]:
+    files = [path] if path.is_file() else sorted(file for file in path.rglob("*") if file.suffix.lower() == ".mcap")
+    return [file for file in files if not skips.file(file.stem)]
+
+
+def _read_file(path: Path, settings: RecordingSet, policy: Embodiment, skips: Skips) -> Iterator[Episode]:
     with blame(f"{path.stem}/*"):
         recording = Recording(path)
         if (header := recording.header).shadow:
             raise InputError("it is a shadow run, whose targets never moved the arm")
+    cameras = choose_cameras(header.rules.contract, policy, str(path))
     for number, (_, entries) in enumerate(groupby(_entries(recording), lambda entry: entry.record.outputs.episode), 1):
-        if settings.skips(name := f"{path.stem}/{number}"):
+        if skips.episode(name := f"{path.stem}/{number}"):
             continue
         stretches = list(_stretches(name, entries))
         with blame(name):
             if recording.cut:
                 raise InputError(f"{path} is truncated in it: the run was killed, or the copy is incomplete")
         for ticks in stretches:
-            places = {step: tick.views_at for step, tick in enumerate(ticks) if tick.views_at}
+            places = {
+                step: tuple(tick.views_at[camera] for camera in cameras)
+                for step, tick in enumerate(ticks)
+                if tick.views_at
+            }
             if len(ticks) > 1 and places:
                 state, targets, commands, _ = zip(*ticks, strict=True)
                 with blame(name):
@@ -66,6 +86,7 @@ def _read_file(path: Path, settings: RecordingSet) -> Iterator[Episode]:
                         view_steps=np.array(list(places)),
                         camera=settings.camera,
                         commands=commands,
+                        body=header.rules.body,
                     )
                 yield episode
 

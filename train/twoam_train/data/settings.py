@@ -1,16 +1,22 @@
 """The `[data]` table."""
 
-from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
 from twoam.config import Settings
+from twoam.embodiment import Embodiment
+from twoam.embodiment.description import CameraName
+from twoam.embodiment.rotations import RotationName
 from twoam.errors import InputError
+from twoam.kinematics import Chain
+from twoam.messages import MAX_CAMERAS, STANDARD_VIEWS
 from twoam.spec import Side
 from twoam_train.calibration import Calibration
 
 Steps = Annotated[int, Meta(ge=0)]
+Columns = str | Annotated[tuple[str, ...], Meta(min_length=1)]
+CAMERA_PREFIX, TASK_INDEX = "observation.images.", "task_index"
 
 
 class DataSet(Settings, frozen=True, kw_only=True, tag_field="format"):
@@ -25,9 +31,6 @@ class DataSet(Settings, frozen=True, kw_only=True, tag_field="format"):
     level: bool = True
     """Objects come to rest at about the height they were taken from, even if dropped. False for shelves and stacks."""
 
-    def skips(self, episode: str) -> bool:
-        return any(episode == pattern or fnmatchcase(episode, pattern) for pattern in self.skip)
-
 
 class LiberoMemSet(DataSet, frozen=True, kw_only=True, tag="libero-mem"):
     metainfo: str | None = None
@@ -37,22 +40,40 @@ class LiberoMemSet(DataSet, frozen=True, kw_only=True, tag="libero-mem"):
 
 
 class LeRobotSet(DataSet, frozen=True, kw_only=True, tag="lerobot"):
-    layout: Literal["xyzw", "wxyz", "rotvec", "rpy", "libero"]
+    layout: RotationName | Literal["libero"] | None = None
     """The rotation that lies between xyz and the gripper in a state and an action, or LIBERO's own columns."""
-    agent_view: str = "observation.images.agent_view"
-    wrist_view: str = "observation.images.wrist_view"
-    state: str = "observation.state"
-    action: str = "action"
+    embodiment: str | Embodiment | None = None
+    """In place of `layout`, the set's cameras and parts in full: a shipped name, a file, or a table."""
+    kinematics: Literal["franka"] | Chain | None = None
+    """What gives poses from the set's joints."""
+    agent_view: str = CAMERA_PREFIX + "agent_view"
+    wrist_view: str = CAMERA_PREFIX + "wrist_view"
+    cameras: Annotated[dict[CameraName, str], Meta(max_length=MAX_CAMERAS)] = field(default_factory=dict)
+    """In place of those two, each camera's name and column. The first is the agent view."""
+    state: Columns = "observation.state"
+    action: Columns = "action"
+    task: str = TASK_INDEX
+    """The column of instructions, as text or as numbers in meta/tasks."""
     action_holds: Literal["pose", "gripper"] = "pose"
     """With `gripper`, only an action's last number is read, and the pose measured on the next frame is the label."""
-    gripper: tuple[float, float]
+    gripper: tuple[float, float] | None = None
     """The values that mean open and closed in an action."""
     state_gripper: tuple[float, float] | None = None
     """The same in a state, if they differ."""
+    gripper_is_width: bool | None = None
+    """An action asks for the object's own width, and not for shut fingers. By default the episodes show which."""
+    starts_closed: bool = False
+    """Episodes do start with the fingers shut, which is otherwise a sign of a reversed gripper."""
     mirrored: bool | None = None
     """The images are stored flipped left to right. By default only LIBERO's are."""
 
     def __post_init__(self) -> None:
+        if (self.layout is None) == (self.embodiment is None):
+            raise InputError("say what a LeRobot set's numbers are, with either `layout` or `embodiment`")
+        if self.layout and not self.gripper:
+            raise InputError("`layout` needs `gripper`: the values that mean [open, closed] in an action")
+        if self.cameras and any(getattr(self, key) != CAMERA_PREFIX + key for key in STANDARD_VIEWS):
+            raise InputError("`cameras` replaces agent_view and wrist_view. List them in it")
         if any(ends and ends[0] == ends[1] for ends in (self.gripper, self.state_gripper)):
             raise InputError("a gripper's open and closed values must differ")
 

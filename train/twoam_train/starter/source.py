@@ -153,7 +153,7 @@ def _phrase(steering: Steering, chunk_end: Array, rng: np.random.Generator) -> t
     needs_verb = goal.place is None and place is not None
     style = rng.random()
     if not words:
-        words, move = ["wait"], None
+        words, move = ["the"], None  # A word that the tokenizer drops, which leaves the prompt empty.
     elif style < 0.06 and None in goal:
         grasp = place = move = None
     elif style < 0.08:
