@@ -65,7 +65,7 @@ def _serve(agent: Agent, bind: str, keys: str | None) -> None:
 @vlm_options
 @relay_options(point=_point)
 @click.option("--plugin", metavar="NAME", help="in place of a VLM, an Agent from the twoam.agents entry point")
-@click.option("--options", default="{}", metavar="JSON", help="the plug-in's options")
+@click.option("--options", default="{}", envvar="TWOAM_AGENT_OPTIONS", metavar="JSON", help="the plug-in's options")
 def main(
     bind: str,
     keys: str | None,

@@ -15,7 +15,7 @@ from twoam import Command
 from twoam.errors import InputError
 from twoam_runtime import Policy
 from twoam_runtime.cli.replay import main
-from twoam_runtime.recording import Recording, summary
+from twoam_runtime.recording import Recording, timeline
 from twoam_runtime.recording.replay import replay
 
 VERSION_1 = Path(__file__).with_name("version_1.mcap")
@@ -121,9 +121,23 @@ def test_a_cut_recording_can_be_given_its_index_back(tmp_path, capsys):
     (tmp_path / "cut.mcap").write_bytes(VERSION_1.read_bytes()[:20_000])
     assert main([str(tmp_path / "cut.mcap"), f"--repair={tmp_path}/whole.mcap"]) == 0
     assert "cut short" in capsys.readouterr().out
+    assert main([str(tmp_path / "cut.mcap")]) == 0 and "cut.mcap --repair" in capsys.readouterr().out
     with (tmp_path / "whole.mcap").open("rb") as file:
         assert make_reader(file).get_summary().chunk_indexes
     assert compare(tmp_path / "whole.mcap").targets == compare(tmp_path / "cut.mcap").targets
+
+
+def test_the_zeros_that_a_power_cut_leaves_are_named_with_a_repair_that_works(tmp_path, capsys):
+    (tmp_path / "cut.mcap").write_bytes(VERSION_1.read_bytes()[:20_000])
+    (tmp_path / "zeros.mcap").write_bytes(VERSION_1.read_bytes()[:20_000] + bytes(50_000))
+    assert main([str(tmp_path / "zeros.mcap")]) == 1 and "zeros.mcap --repair" in capsys.readouterr().err
+    assert main([str(tmp_path / "zeros.mcap"), f"--repair={tmp_path}/whole.mcap"]) == 0
+    assert compare(tmp_path / "whole.mcap").targets == compare(tmp_path / "cut.mcap").targets
+
+
+def test_a_recording_of_format_1_replays_exactly():
+    result = compare(VERSION_1)
+    assert result.targets.actions > 45 and result.targets.max_abs < 1e-12 and result.other_decisions == 0
 
 
 @pytest.mark.parametrize(
@@ -147,7 +161,7 @@ def test_a_mistake_is_named(arguments, message, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("usual", [60, pytest.param(1200, marks=pytest.mark.slow)])
 def test_ten_times_the_length_replays_in_the_same_memory(tmp_path, monkeypatch, usual):
-    monkeypatch.setattr(summary, "MAX_COLUMNS", 50)
+    monkeypatch.setattr(timeline, "MAX_COLUMNS", 50)
     peaks = []
     for ticks in (20, usual, 10 * usual):  # The first pays for the imports.
         record(tmp_path / f"{ticks}.mcap", ticks, views_every=0, policy=Scripted(lambda state: along_y(state, 1e-4)))

@@ -24,7 +24,6 @@ from twoam_runtime.cli.run import main
 from twoam_runtime.recording import Recording
 from twoam_runtime.recording.replay import replay
 from twoam_runtime.robots import RobotInfo, ideal
-from twoam_runtime.run.config import without_secrets
 from twoam_runtime.run.timing import measure_loop
 from twoam_runtime.supervisor import Child
 
@@ -178,15 +177,6 @@ def test_a_child_that_lets_a_request_time_out_is_replaced(tmp_path):
             client.call(view, 0.1)
         assert client.call(view, 90).command == GO
     assert not frozen.is_running() and lines == ["the Agent stopped answering, and is restarting"]
-
-
-def test_secrets_in_the_config_stay_out_of_the_recording():
-    options = {"api_key": "hunter2", "url": "https://me:hunter2@host/v1", "keys": "folder"}
-    assert without_secrets({"options": options})["options"] == {
-        "api_key": "(hidden)",
-        "url": "https://(hidden)@host/v1",
-        "keys": "folder",
-    }
 
 
 HARDWARE = """

@@ -1,19 +1,27 @@
 """The operator's console in headless Chromium."""
 
 import shutil
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 import pytest
 
 
 @contextmanager
-def console_page(url, width=1440, height=800, scale=1):
-    """The page at `url`. A script error or a breach of its content policy fails the test."""
+def chromium():
     playwright = pytest.importorskip("playwright.sync_api")
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("needs chromium on PATH")
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("needs chromium on PATH")
     with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
-        page = browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
+        yield driver.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+
+@contextmanager
+def console_page(url, width=1440, height=800, scale=1, browser=None):
+    """The page at `url`. A script error or a breach of its content policy fails the test."""
+    with (
+        chromium() if browser is None else nullcontext(browser) as browser,
+        closing(browser.new_context(viewport={"width": width, "height": height}, device_scale_factor=scale)) as context,
+    ):
+        page = context.new_page()
         errors = []
         page.on("pageerror", errors.append)
         page.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))

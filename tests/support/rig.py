@@ -119,6 +119,9 @@ class Scripted(Policy):
     def see(self, observation):
         self.seen.append(observation)
 
+    def dropped(self):
+        return False
+
     def close(self):
         pass
 

@@ -58,7 +58,7 @@ def test_holds_split_an_episode_and_what_led_to_a_fault_is_left_out(read, tmp_pa
 def test_a_cut_recording_names_its_last_episode(read, tmp_path):
     record(path := tmp_path / "run.mcap", two_episodes)
     path.write_bytes(path.read_bytes()[:-20])
-    with pytest.raises(InputError, match=r"episode run/2: .* is truncated"):
+    with pytest.raises(InputError, match=r"episode run/2: .* is truncated.*twoam-replay .*run.mcap --repair"):
         read(path, format="recording")
     assert [found.name for found in read(path, format="recording", skip=["run/2"])] == ["run/1"]
 

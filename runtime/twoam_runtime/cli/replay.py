@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,8 +39,11 @@ def _sinks(video: Path | None, repair: Path | None, recording: "Recording", stac
         yield stack.enter_context(closing(RecordingWriter(stack.enter_context(atomic(repair)), recording.header)))
 
 
-def _findings(recording: "Recording", result: "Comparison", compared_with: str | None) -> dict[str, str]:
-    findings = {"ending": "cut short: the run was killed, or is still going"} if recording.cut else {}
+def _findings(
+    recording: "Recording", repaired: Path | None, result: "Comparison", compared_with: str | None
+) -> dict[str, str]:
+    remedy = recording.remedy if repaired is None else f"{repaired} holds all that was whole"
+    findings = {"ending": f"cut short: the run was killed, or is still going. {remedy}"} if recording.cut else {}
     if compared_with is not None:
         findings |= {"compared with": compared_with, "its chunks": str(result.chunks)}
         if result.faulty_chunks or result.skipped_chunks:
@@ -53,7 +57,7 @@ def _findings(recording: "Recording", result: "Comparison", compared_with: str |
 @click.option("--video", type=Path, metavar="FILE", help="write an MP4 with the hints drawn")
 @click.option("--html", type=Path, metavar="FILE", help="write a report in one file")
 @click.option(
-    "--repair", type=Path, metavar="FILE", help="copy a recording that was cut short, with an index for viewers"
+    "--repair", type=Path, metavar="FILE", help="copy what is whole of a recording, with an index for viewers"
 )
 @click.option("--bundle", metavar="DIR", help="compute every chunk again with this bundle")
 @click.option("--policy", "address", metavar="ADDRESS", help="compute every chunk again with this server")
@@ -85,11 +89,13 @@ def main(
     from twoam_runtime import Policy
     from twoam_runtime.operator.display import print_metrics, printable
     from twoam_runtime.recording import Recording, report
+    from twoam_runtime.recording.redaction import Redactor
     from twoam_runtime.recording.replay import replay
     from twoam_runtime.recording.summary import Summary
 
-    recording = Recording(path)
-    summary = Summary(recording.header)
+    recording = Recording(path, salvage=repair is not None)
+    redact = Redactor(recording.header)  # Version 1 kept more than is safe.
+    summary = Summary(redact.header)
     with ExitStack() as stack:
         policy = None
         if bundle:
@@ -101,16 +107,16 @@ def main(
         def entries() -> Iterator["Entry"]:
             stream = recording.entries("all" if sinks else "exact" if policy else "none")
             for entry in progress(stream, "Replaying"):
-                summary.add(entry)
+                summary.add(replace(entry, step=redact(entry.step)))
                 for sink in sinks:
                     sink.write(entry)
                 yield entry
 
         result = replay(entries(), recording.header.rules, policy)
-        if video and not summary.stills:
+        if video and not summary.stills.spread:
             raise InputError(f"{path} holds no views, so there is no video to make")
 
-    findings = _findings(recording, result, None if policy is None else policy.description)
+    findings = _findings(recording, repair, result, None if policy is None else redact.text(policy.description))
     if html:
         with atomic(html) as draft:
             draft.write_text(report.render(recording, summary, findings), encoding="utf-8")

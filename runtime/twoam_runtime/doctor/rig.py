@@ -1,5 +1,6 @@
 """Checks of what the config names, through the code that a run uses. Later checks reuse what earlier ones saw."""
 
+import os
 import socket
 import statistics
 import subprocess
@@ -9,7 +10,6 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-import msgspec
 import numpy as np
 from PIL import Image
 
@@ -24,10 +24,12 @@ from twoam_runtime.control.guard import Guard
 from twoam_runtime.control.limits import Limits
 from twoam_runtime.doctor.verdict import Verdict
 from twoam_runtime.policy import Policy
-from twoam_runtime.robots import Robot, RobotInfo, Sighted
+from twoam_runtime.robots import Robot, RobotInfo, Sighted, cameras_of
 from twoam_runtime.robots.fit import check_limits, fit
 from twoam_runtime.robots.franka import Franka
+from twoam_runtime.run.aspect import check_cameras, check_picture
 from twoam_runtime.run.config import Config
+from twoam_runtime.run.processes import agent_environment
 
 WATCH_S = 1.0
 """How long a camera is watched, which also lets its exposure settle."""
@@ -117,12 +119,16 @@ class Rig:
             contract = policy.contract
             names = self._config.cameras or contract.cameras
             views = contract.select({name: self._views.get(name, _stand_in_view()) for name in names}, "[cameras]")
+            for name, picture in self._views.items():
+                check_picture(contract, name, picture, (self._config.cameras or {})[name])
             self._agent_view = views[contract.cameras[0]]
             chunk_s = statistics.median(_time_chunk(policy, views, shift) for shift in range(3))
         text = f"{policy.description}, {1e3 * chunk_s:.0f} ms a chunk"
         if self._info is not None:
             with closing(self._open_robot()) as robot:
                 fit(robot, contract)
+                if isinstance(robot, Sighted) and not self._config.cameras:
+                    check_cameras(contract, cameras_of(robot))
                 check_limits(self._config.limits_over(robot.info.limits), robot.info)
         elif self._config.robot_name is not None:
             text += "; whether it fits the robot is checked once that answers"
@@ -144,9 +150,10 @@ class Rig:
         drawing = self._snapshots / "agent_probe.png"
         with tempfile.TemporaryDirectory() as scratch:  # The Agent is a process of its own here too.
             Image.fromarray(self._views.get("agent_view", self._agent_view)).save(picture := Path(scratch, "view.png"))
-            arguments = [f"--options={msgspec.json.encode(options).decode()}", f"--probe={picture}", f"--out={drawing}"]
+            arguments = [f"--probe={picture}", f"--out={drawing}"]
             command = [sys.executable, "-m", "twoam_agent.cli", "--plugin=vlm", *arguments]
-            probe = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+            env = os.environ | agent_environment(options)
+            probe = subprocess.run(command, env=env, capture_output=True, text=True, stdin=subprocess.DEVNULL)
         if probe.returncode != 0:
             return Verdict("FAIL", probe.stderr.strip().rpartition("\n")[2].removeprefix("error: "))
         return Verdict("ok", f"the VLM answered {probe.stdout.strip()}, drawn in {drawing}")

@@ -1,6 +1,7 @@
 """A recording as a stream, so that one of any length is read in the same memory."""
 
 import io
+import shlex
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -46,8 +47,9 @@ class Prediction:
 
 
 class Recording:
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | Path, salvage: bool = False) -> None:
+        """With `salvage`, damage ends the recording as a cut does. A power cut leaves some at a file's end."""
+        self.path, self._salvage = Path(path), salvage
         self.cut = False
         """The run was killed, or the file is incomplete. Known once the entries have been read."""
         metadata = next((r for *_, r in self._records() if not isinstance(r, records.Header)), None)
@@ -65,6 +67,12 @@ class Recording:
         self.header, self._version = convert(fields, Header, str(path)), int(version)
         cameras = self.header.rules.contract.cameras
         self._exact_topics, self._view_topics = list(map(exact_topic, cameras)), list(map(view_topic, cameras))
+
+    @property
+    def remedy(self) -> str:
+        """For a file that is cut or damaged."""
+        command = f"twoam-replay {shlex.quote(str(self.path))} --repair FILE"
+        return f"`{command}` copies all that is whole in it, to use in its place"
 
     def entries(self, views: Literal["all", "exact", "none"] = "all") -> Iterator[Entry]:
         """Every step in order. `exact` decodes only the views that the policy saw."""
@@ -105,8 +113,9 @@ class Recording:
                 raise InputError(f"{self.path} is not an MCAP recording") from None
             except _UNREADABLE as error:
                 offset = file.tell()
-                if file.read(1):
-                    raise InputError(f"{self.path} is damaged before byte {offset}: {error}") from None
+                if file.read(1) and not self._salvage:
+                    problem = f"{self.path} is damaged before byte {offset}: {error}"
+                    raise InputError(f"{problem}. {self.remedy}") from None
                 self.cut = True
 
 

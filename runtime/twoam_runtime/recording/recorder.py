@@ -9,6 +9,7 @@ from typing import Protocol
 from twoam.errors import TwoamError
 from twoam_runtime.control.tick import Tick
 from twoam_runtime.recording.format import Entry, Step
+from twoam_runtime.recording.timeline import state_of
 
 FLUSH_S = 0.09
 MAX_WAITING_STEPS = 2000
@@ -34,6 +35,7 @@ class Recorder:
         self._sink = sink
         self._view_period_s = 1 / view_hz if view_hz else math.inf
         self._next_view_s = -math.inf if view_hz else math.inf
+        self._state = ""
         self._waiting: deque[Entry] = deque()
         self._lost = self._views_in = self._views_out = 0  # Each is written by one thread only.
         self._wake, self._woken_s, self._closing = threading.Event(), 0.0, False
@@ -51,7 +53,9 @@ class Recorder:
         is_due = inputs.now_s >= self._next_view_s and None not in inputs.frames_s
         if is_due:
             self._next_view_s = inputs.now_s + 0.9 * self._view_period_s  # Ticks jitter.
-        if is_due or tick.record.outputs.ask_policy is not None:
+        before, self._state = self._state, state_of(tick.record)
+        stops = self._state not in (before, "moving", "paused") and None not in inputs.frames_s
+        if is_due or stops or tick.record.outputs.ask_policy is not None:
             if self._views_in - self._views_out < MAX_WAITING_VIEWS:
                 views = tuple(tick.views.all().values())
                 self._views_in += 1

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,13 @@ from mcap_protobuf.schema import register_schema
 from twoam.errors import TwoamError
 from twoam_runtime.recording import foxglove
 from twoam_runtime.recording.format import METADATA_NAME, STEP_TOPIC, VERSION, Entry, Header, encode_step
+from twoam_runtime.recording.redaction import Redactor
 
 
 class RecordingWriter:
     def __init__(self, path: Path, header: Header, min_free_bytes: float = 0) -> None:
+        self._redact = Redactor(header)
+        header = self._redact.header
         path.parent.mkdir(parents=True, exist_ok=True)
         self._folder, self._header, self._min_free_bytes = path.parent, header, min_free_bytes
         self._file = path.open("xb")  # Never over an earlier recording.
@@ -39,6 +43,7 @@ class RecordingWriter:
     def write(self, entry: Entry) -> None:
         if (free := shutil.disk_usage(self._folder).free) < self._min_free_bytes:
             raise TwoamError(f"only {free / 1e9:.1f} GB are free in {self._folder}. Make room, or lower min_free_gb")
+        entry = replace(entry, step=self._redact(entry.step))
         now_s = entry.record.inputs.now_s
         self._first_s = now_s if self._first_s is None else self._first_s
         time_ns = self._header.started_ns + round((now_s - self._first_s) * 1e9)

@@ -1,6 +1,5 @@
 """twoam.toml: one file that says which robot, cameras, policy and Agent a run uses."""
 
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -129,11 +128,3 @@ def changed(config: Config, changes: Mapping[str, Any]) -> Config:
     for dotted, value in changes.items():
         apply_change(data, dotted, value)
     return convert(data, Config, "the command line")
-
-
-def without_secrets(value: Any) -> Any:
-    """Recordings get passed around, and a plug-in's options may hold a password."""
-    if isinstance(value, dict):
-        secret = re.compile(r"(key|token|secret|password)$", re.IGNORECASE)
-        return {key: "(hidden)" if secret.search(key) else without_secrets(item) for key, item in value.items()}
-    return re.sub(r"://[^/@]*@", "://(hidden)@", value) if isinstance(value, str) else value

@@ -16,6 +16,7 @@ from twoam_runtime.control.tick import Tick, Watcher
 from twoam_runtime.policy import Policy
 from twoam_runtime.robots import World, cameras_of
 from twoam_runtime.robots.fit import fit
+from twoam_runtime.run.aspect import check_cameras
 from twoam_runtime.run.loop import Loop, Peers
 from twoam_runtime.workers import InlineWorker, ThreadWorker
 
@@ -26,6 +27,7 @@ def episode_rules(
     world: World, policy: Policy, pacing: Pacing = LOCKSTEP, hints: bool = True, limits: Limits | None = None
 ) -> Rules:
     fit(world, policy.contract)
+    check_cameras(policy.contract, cameras_of(world))
     return Rules(
         contract=policy.contract,
         limits=limits or world.info.limits.for_policy(policy.contract),

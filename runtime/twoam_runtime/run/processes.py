@@ -1,7 +1,7 @@
 """The other processes of a run: started and supervised here, or reached at the addresses that were given."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any, get_args
 
@@ -21,6 +21,11 @@ from twoam_runtime.supervisor import Child
 from twoam_runtime.workers import ThreadWorker
 
 LOCKSTEP_TIMEOUT_S = 60.0
+
+
+def agent_environment(options: Mapping[str, Any]) -> dict[str, str]:
+    """twoam-agent's `--options` travel here. They may hold a password, and any user can read a command line."""
+    return {"TWOAM_AGENT_OPTIONS": msgspec.json.encode(options).decode()}
 
 
 class RemoteAgent:
@@ -59,12 +64,14 @@ class Processes:
         agent = self._config.agent
         if "://" in name:
             self._agent = RemoteAgent(name, agent.keys, agent.timeout_s)
-            self._log(f"the Agent is expected at {name}")
+            self._log(f"the Agent is expected at {self._agent.client.address}")
             return
         # The VLM Agent keeps its memory on disk, so that a restarted one carries on.
         options = {"memory": self._folder, "hints": agent.hints} if name == "vlm" else world_options
-        plugin = [f"--plugin={name}", f"--options={msgspec.json.encode(options | agent.options).decode()}"]
-        self._children["agent"] = self._start("the Agent", "agent", ["twoam_agent.cli", *(relay or plugin)])
+        arguments = ["twoam_agent.cli", *(relay or [f"--plugin={name}"])]
+        self._children["agent"] = self._start(
+            "the Agent", "agent", arguments, agent_environment(options | agent.options)
+        )
         self._agent = RemoteAgent(self._address("agent"), None, agent.timeout_s)
 
     def connect_policy(self, lockstep: bool, chunk_age_s: float) -> Policy:

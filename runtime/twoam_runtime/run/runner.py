@@ -32,7 +32,8 @@ from twoam_runtime.recording.video import VideoSink
 from twoam_runtime.recording.writer import RecordingWriter
 from twoam_runtime.robots import Robot, Sighted, World, cameras_of
 from twoam_runtime.robots.fit import check_limits, fit
-from twoam_runtime.run.config import FILE_NAME, Config, without_secrets
+from twoam_runtime.run.aspect import check_cameras
+from twoam_runtime.run.config import FILE_NAME, Config
 from twoam_runtime.run.loop import Loop
 from twoam_runtime.run.priority import Priority
 from twoam_runtime.run.processes import Processes
@@ -98,6 +99,7 @@ class Runner:
         rules = self._rules(robot, policy.contract, pacing)
         own = cameras_of(robot) if isinstance(robot, Sighted) else {}
         cameras = policy.contract.select(configured or own, "[cameras]" if configured else robot.info.name)
+        check_cameras(policy.contract, configured or own, config.cameras)
         log(f"{robot.info.name}, {'in lockstep' if rules.pacing.lockstep else 'in real time'}; {policy.description}")
         for notice in self._notices(rules):
             log(f"notice: {notice}")
@@ -111,7 +113,7 @@ class Runner:
             policy=policy.description,
             bundle_hash=policy.bundle_hash,
             shadow=options.shadow,
-            config=without_secrets(msgspec.to_builtins(config)),
+            config=msgspec.to_builtins(config),
         )
         console = processes.connect_console(rules, instruction, 1 / (VIEW_HZ if world is None else RENDERED_CONSOLE_HZ))
         recorders = self._open_recorders(header, world is not None, stack)

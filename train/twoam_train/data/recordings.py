@@ -66,7 +66,8 @@ def _read_file(path: Path, settings: RecordingSet, policy: Embodiment, skips: Sk
         stretches = list(_stretches(name, entries))
         with blame(name):
             if recording.cut:
-                raise InputError(f"{path} is truncated in it: the run was killed, or the copy is incomplete")
+                cause = "the run was killed, or the copy is incomplete"
+                raise InputError(f"{path} is truncated in it: {cause}. {recording.remedy}")
         for ticks in stretches:
             places = {
                 step: tuple(tick.views_at[camera] for camera in cameras)
