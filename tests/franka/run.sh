@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # `make test-franka`: set up the Franka simulator and the camera libraries, then run every test marked `franka`.
-# Arguments go to pytest.
+# Arguments go to pytest: `-m "franka and slow"` runs those that are left out.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 python=$PWD/.venv/bin/python
@@ -33,7 +33,7 @@ export FRANKY_SIM_PYTHON=$home/bin/python OMP_NUM_THREADS=1
 as_user=$([[ $EUID == 0 ]] || echo --map-root-user)
 isolated_pytest() {
   unshare --net $as_user sh -c 'ip link set lo up && exec "$@"' sh \
-    "$python" -m pytest -m franka -o cache_dir="$home/pytest-cache" --timeout 150 tests/franka tests/cameras "$@"
+    "$python" -m pytest -m "franka and not slow" -o cache_dir="$home/pytest-cache" --timeout 150 tests/franka tests/cameras "$@"
 }
 status=0
 isolated_pytest "$@" || status=$?

@@ -13,9 +13,12 @@ import struct
 import sys
 import time
 import xml.etree.ElementTree as ET
+from pathlib import Path
 
+import franky_sim
 import mujoco
 import numpy as np
+import pinocchio
 from franky_sim import SimulationServer
 from franky_sim.franka_gripper_server import _MotionState
 from franky_sim.franka_robot_protocol import AutomaticErrorRecoveryCommand, MoveStatus, RobotCommand, RobotMode
@@ -46,6 +49,11 @@ class Rig:
         self.server.init()
         self.arm = self.robot.server
         self.start_qpos = self.sim.data.qpos.copy()
+        self.arm_qpos = [
+            joint.qposadr[0]
+            for joint in map(self.sim.model.joint, range(self.sim.model.njnt))
+            if joint.type[0] == mujoco.mjtJoint.mjJNT_HINGE
+        ]
         self.steps = self.silent_steps = 0
         self.intercept()
         self.reset()
@@ -53,6 +61,9 @@ class Rig:
     def intercept(self):
         arm, handle, start = self.arm, self.arm._handle_udp_command, self.arm.start_motion
         gripper, answer = arm.gripper_server, arm.gripper_server._check_motion_state
+
+        set_hand_goal = self.robot.set_hand_goal
+        self.robot.set_hand_goal = lambda width_m, *rest: set_hand_goal(max(width_m, self.object_m), *rest)
 
         def heard(packet):
             self.silent_steps = 0
@@ -64,9 +75,11 @@ class Rig:
             start(*arguments)
 
         def answer_late():
-            call_s = self.gripper_calls_s.setdefault(gripper._pending_command_id, [time.monotonic()] * 2)
+            call_s = self.gripper_calls_s.setdefault(
+                (gripper._pending_tcp_socket, gripper._pending_command_id), [time.monotonic()] * 2
+            )
             call_s[1] = time.monotonic()
-            if call_s[1] - call_s[0] > GRIPPER_CALL_S:
+            if call_s[1] - call_s[0] > GRIPPER_CALL_S and not self.jammed:
                 answer()
 
         def recover(command, _):
@@ -83,15 +96,18 @@ class Rig:
         arm._handle_udp_command, arm.start_motion, arm._get_state_bytes = heard, start_motion, state_bytes
         gripper._check_motion_state, AutomaticErrorRecoveryCommand.handle = answer_late, recover
 
-    def reset(self, cube_xy=(2, 2)):
-        data = self.sim.data
+    def reset(self, cube_xy=(2, 2), start_rad=START_RAD):
+        data, self.object_m, self.jammed = self.sim.data, 0.0, False
         data.qpos[:], data.qvel[:] = self.start_qpos, 0
+        data.qpos[self.arm_qpos] = start_rad
         data.joint("cube").qpos[:2] = cube_xy
         mujoco.mj_forward(self.sim.model, data)
         self.robot.set_hand_goal(0.08, 0.1, 70)
         self.arm.reset_state()
         self.arm.gripper_server.reset_state()
         self.arm.gripper_server._motion_state = _MotionState.IDLE
+        self.arm.gripper_server._is_grasping = False
+        self.robot.set_NE_T_EE(tuple(np.eye(4).ravel()))
         self.rows, self.starts, self.aborts, self.error, self.linked = [], 0, 0, None, True
         self.gripper_calls_s = {}
 
@@ -106,6 +122,34 @@ class Rig:
     def link(self, up):
         self.linked = up
 
+    def object_in_hand(self, width_m):
+        """Closing fingers stop at this width, and those that grip something follow it."""
+        self.object_m = width_m
+        if self.arm.gripper_server._is_grasping:
+            self.robot.set_hand_goal(width_m, 0.1, 70)
+
+    def jam_gripper(self, jammed):
+        self.jammed = jammed
+
+    def mount_tool(self, xyz):
+        self.robot.set_NE_T_EE(tuple(pinocchio.SE3(np.eye(3), np.array(xyz)).homogeneous.ravel(order="F")))
+
+    def hand_poses(self, angles):
+        return [pinocchio.SE3ToXYZQUAT(self.robot.kinematics(row)).tolist() for row in angles]
+
+    def urdf(self):
+        return (Path(franky_sim.__file__).parent / "assets" / "fr3.urdf").read_text()
+
+    def push_n(self):
+        """How hard the arm presses on the floor."""
+        model, data, wrench, total_n = self.sim.model, self.sim.data, np.zeros(6), 0.0
+        for index, contact in enumerate(data.contact):
+            bodies = model.geom_bodyid[contact.geom]
+            if 0 in bodies and model.body_dofnum[bodies.max()] < 6 and model.body_weldid[bodies.max()]:
+                mujoco.mj_contactForce(model, data, index, wrench)
+                total_n += wrench[0]
+        return total_n
+
     def old_firmware(self):
         """Refuse the next client as a Panda would."""
 
@@ -116,13 +160,19 @@ class Rig:
         accept, ConnectCommand.handle = ConnectCommand.handle, refuse
 
     def log(self, since_s):
-        """Rows of time, the hand's xyz, and whether a client is in control."""
+        """Rows of time, the hand's xyz, whether a client is in control, and the joints."""
         return self.rows[bisect.bisect(self.rows, [since_s]) :]
 
     def status(self):
         cube = self.sim.data.body("cube").xpos.tolist()
         calls_s = list(self.gripper_calls_s.values())
-        return {"starts": self.starts, "aborts": self.aborts, "cube": cube, "gripper_calls_s": calls_s}
+        return {
+            "starts": self.starts,
+            "aborts": self.aborts,
+            "cube": cube,
+            "gripper_calls_s": calls_s,
+            "width_m": self.robot.hand_width,
+        }
 
     def step(self):
         if self.linked:
@@ -138,7 +188,7 @@ class Rig:
             self.reflex(COMMUNICATION_VIOLATION)
         if self.steps % LOG_EVERY == 0:
             hand = self.robot.kinematics(self.robot.inner_state.q).translation
-            self.rows.append([time.monotonic(), *hand, bool(self.arm.current_motion_id)])
+            self.rows.append([time.monotonic(), *hand, bool(self.arm.current_motion_id), *self.robot.inner_state.q])
 
 
 def main():

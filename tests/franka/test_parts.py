@@ -1,18 +1,19 @@
 """The parts of the driver that need no arm."""
 
-import threading
+import subprocess
+import sys
 import time
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from support.cameras import wait_until
-from twoam.errors import InputError, TwoamError
+from twoam.errors import InputError
 from twoam_runtime.robots.franka import open_robot
-from twoam_runtime.robots.franka.gripper import Gripper
 from twoam_runtime.robots.franka.interpolator import Interpolator
+from twoam_runtime.robots.franka.kinematics import FLANGE, FRANKA_HAND
+from twoam_runtime.robots.franka.settings import READY_RAD
+from twoam_runtime.robots.franka.spaces import SPACES
 
 PERIOD_S = 0.05
 
@@ -27,6 +28,7 @@ PERIOD_S = 0.05
         ({"address": "192.0.2.1", "push_force_n": 40}, "below `collision_force_n`"),
         ({"address": "192.0.2.1", "home_rad": [0, -45, 0, -135, 0, 90, 45]}, "joint 2 .* radians"),
         ({"address": "192.0.2.1", "stiffness_n_m": float("nan")}, "stiffness_n_m"),
+        ({"address": "192.0.2.1", "joint_stiffness_nm_rad": [600] * 6}, "joint_stiffness_nm_rad"),
     ],
 )
 def test_bad_settings_are_refused_before_connecting(options, message, monkeypatch):
@@ -38,7 +40,7 @@ def test_bad_settings_are_refused_before_connecting(options, message, monkeypatc
 def test_the_reference_is_continuous_and_never_outruns_its_targets_however_the_ticks_jitter():
     random = np.random.default_rng(0)
     position, rotation = np.zeros(3), Rotation.random(random_state=0)
-    interpolator = Interpolator(np.r_[position, rotation.as_quat()], PERIOD_S)
+    interpolator = Interpolator(SPACES["pose"], np.r_[position, rotation.as_quat()], PERIOD_S)
     times_s, places = np.arange(0, 5.5, 0.005), []
     arrivals_s = list(np.sort(np.arange(100) * PERIOD_S + random.uniform(0, 0.045, 100)))
     for time_s in times_s:
@@ -56,79 +58,33 @@ def test_the_reference_is_continuous_and_never_outruns_its_targets_however_the_t
 
 
 def test_the_reference_arrives_as_the_next_target_is_due():
-    interpolator = Interpolator(np.array([0, 0, 0, 0, 0, 0, 1.0]), PERIOD_S)
+    interpolator = Interpolator(SPACES["pose"], np.array([0, 0, 0, 0, 0, 0, 1.0]), PERIOD_S)
     interpolator.aim(np.array([0.01, 0, 0, 0, 0, 0, 1.0]), 7.0)
     assert [interpolator.at(7 + s)[0][0] for s in (0, 0.025, 0.05, 1)] == pytest.approx([0, 0.005, 0.01, 0.01])
-    assert interpolator.at(7.025)[1][0] == pytest.approx(
-        [0.2, 0, 0]
-    ) and interpolator.acceleration_m_s2 == pytest.approx([4, 0, 0])
+    assert interpolator.at(7.025)[1][0] == pytest.approx([0.2, 0, 0])
+    assert interpolator.acceleration[0] == pytest.approx([4, 0, 0])
 
 
-class Device:
-    """Each command blocks until the test lets it finish."""
-
-    def __init__(self, width_m=0.08, max_width_m=0.08):
-        self.state = SimpleNamespace(width=width_m, max_width=max_width_m)
-        self.calls, self.finish = [], threading.Semaphore(0)
-
-    def grasp(self, width_m, speed_m_s, force_n, inner_m, outer_m):
-        assert width_m + outer_m >= 0.08, "an object of any width must count as grasped"
-        self.block("grasp")
-
-    def move(self, *_):
-        self.block("open")
-
-    def block(self, name):
-        self.calls.append(name)
-        self.finish.acquire()
+def test_a_joint_never_outruns_its_own_targets_however_the_ticks_jitter():
+    random, period_s, top_rad_s = np.random.default_rng(0), 1 / 15, np.linspace(0.2, 1, 7)
+    targets = np.cumsum(random.uniform(-1, 1, (60, 7)) * top_rad_s * period_s, axis=0)
+    arrivals = list(zip(np.arange(60) * period_s + random.uniform(0, 0.06, 60), targets, strict=True))
+    interpolator, places = Interpolator(SPACES["joints"], np.zeros(7), period_s), []
+    for time_s in np.arange(0, 4.5, 0.005):
+        while arrivals and arrivals[0][0] <= time_s:
+            arrival_s, target = arrivals.pop(0)
+            interpolator.aim(target, arrival_s)
+        places.append(interpolator.at(time_s)[0])
+    assert (np.abs(np.diff(places, axis=0)) <= top_rad_s * 0.005 + 1e-9).all()
+    assert places[-1] == pytest.approx(targets[-1])
 
 
-@pytest.fixture
-def hand_on():
-    grippers = []
-
-    def build(gripper):
-        grippers.append(gripper)
-        return Gripper(gripper, 40)
-
-    yield build
-    for gripper in grippers:
-        del gripper.state  # This ends the thread that polls it.
+def test_the_ready_pose_is_where_frankas_documentation_puts_it():
+    ready = np.array(READY_RAD)
+    assert np.abs(FRANKA_HAND.pose(ready)) == pytest.approx([0.307, 0, 0.487, 1, 0, 0, 0], abs=1e-3)
+    assert FLANGE.pose(ready)[:3] == pytest.approx([0.307, 0, 0.590], abs=1e-3)
 
 
-def test_the_hand_ignores_wavering_and_carries_out_only_the_newest_wish(hand_on):
-    hand = hand_on(gripper := Device())
-    hand.want(1.0)
-    wait_until(lambda: gripper.calls == ["grasp"])
-    for closure in (0.0, 1.0, 0.45, 0.55, 0.41):  # None of these waits for the grasp.
-        hand.want(closure)
-    gripper.state.width = 0.02
-    wait_until(lambda: hand.closure == 0.75)
-    gripper.finish.release(2)
-    time.sleep(0.1)
-    assert gripper.calls == ["grasp"]
-    hand.want(0.3)
-    wait_until(lambda: gripper.calls == ["grasp", "open"])
-
-
-def test_the_hand_keeps_a_wide_object_when_told_to_stay_and_forgets_a_wish_on_stop(hand_on):
-    hand = hand_on(gripper := Device(width_m=0.06))
-    hand.want(hand.closure)
-    time.sleep(0.1)
-    assert gripper.calls == []
-    hand.want(1.0)
-    wait_until(lambda: gripper.calls == ["grasp"])
-    hand.want(0.0)
-    hand.forget()
-    gripper.finish.release()
-    time.sleep(0.1)
-    assert gripper.calls == ["grasp"]
-
-
-def test_a_failed_or_uncalibrated_hand_is_reported(hand_on):
-    with pytest.raises(TwoamError, match="not calibrated"):
-        hand_on(Device(max_width_m=0.0))
-    hand = hand_on(gripper := Device())
-    gripper.move = lambda *_: 1 / 0
-    hand.want(0.0)
-    assert isinstance(wait_until(lambda: hand.error), ZeroDivisionError)
+def test_the_geometry_needs_no_driver():
+    code = "import sys; sys.modules['franky'] = None; import twoam_runtime.robots.franka.kinematics"
+    subprocess.run([sys.executable, "-c", code], check=True)

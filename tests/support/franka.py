@@ -36,8 +36,12 @@ class Simulator:
 
     def path(self, since_s=0.0):
         """Times, the hand's true positions, and whether a client was in control, every 10 ms."""
-        rows = np.array(self("log", since_s)).reshape(-1, 5)
+        rows = np.array(self("log", since_s)).reshape(-1, 12)
         return rows[:, 0], rows[:, 1:4], rows[:, 4] > 0
+
+    def joints_rad(self):
+        """At the times of `path`."""
+        return np.array(self("log", 0.0))[:, 5:]
 
     def speeds(self, since_s=0.0):
         """Times, and the hand's true speed over the 30 ms that end at each."""

@@ -70,6 +70,14 @@ class Adaptable(Robot, Protocol):
 
 
 @runtime_checkable
+class PlansHome(Robot, Protocol):
+    """A robot that can say where `home` would take its hand, so that the path is checked against the workspace."""
+
+    def home_path(self) -> Array:
+        """The hand's positions [points, 3], a few millimetres apart. It may block until the arm is at rest."""
+
+
+@runtime_checkable
 class Sighted(Robot, Protocol):
     """A robot that brings its own cameras, and closes them. Any other takes them from the config."""
 

@@ -56,7 +56,7 @@ class Loop:
         self._views = Views(cameras)
         self._sending = self._paused = False
         self._late_s, self._began_s = 0.0, time.perf_counter()
-        self._routines = ResetAndHome(robot, routine_worker or InlineWorker(clock))
+        self._routines = ResetAndHome(robot, rules.limits, routine_worker or InlineWorker(clock))
 
     def run(self, until: Callable[[Tick], bool]) -> Tick:
         """Tick until told. However this ends, the arm is stopped."""

@@ -20,14 +20,20 @@ import msgspec
 import numpy as np
 
 from twoam.config import convert
+from twoam.embodiment import POSE_AND_GRIPPER, Embodiment, Gripper, Joints, vectors
+from twoam.embodiment.body import Body
 from twoam.errors import TwoamError
 from twoam.messages import Array
-from twoam_runtime.control.limits import Limits
+from twoam.pose import XYZ
 from twoam_runtime.robots import Reading, RobotInfo
-from twoam_runtime.robots.franka import link
-from twoam_runtime.robots.franka.link import Order, Report
-from twoam_runtime.robots.franka.settings import RATE_HZ, FrankaSettings
+from twoam_runtime.robots.franka import kinematics, link
+from twoam_runtime.robots.franka.link import Order, Report, Target
+from twoam_runtime.robots.franka.ranges import default_limits
+from twoam_runtime.robots.franka.settings import FrankaSettings
+from twoam_runtime.robots.franka.spaces import SPACES, SpaceName
 
+SLOWEST_HZ, FASTEST_HZ = 5.0, 50.0
+HOME_PATH_POINTS = 500
 CONNECT_TIMEOUT_S = 15.0
 ORDER_TIMEOUT_S = 60.0
 EXIT_TIMEOUT_S = 3.0
@@ -43,12 +49,25 @@ def open_robot(options: Mapping[str, Any], now: Callable[[], float]) -> "Franka"
 
 
 class Franka:
-    """A `Robot`. Connecting moves nothing: control starts with the first `send`."""
+    """A `Robot` that is `Adaptable` and `PlansHome`. Connecting moves nothing: control starts with the first `send`."""
 
     def __init__(self, settings: FrankaSettings, now: Callable[[], float]) -> None:
-        self.info = RobotInfo("franka", settings.simulator, Limits(), RATE_HZ)
         self._settings, self._now = settings, now
         self._driver = _DriverProcess(settings)
+        self._tool = self._driver.report.tool
+        self._chain = kinematics.with_end_effector(np.array(self._tool))
+        self.adapt(Embodiment())
+
+    def adapt(self, embodiment: Embodiment) -> None:
+        tracks_joints = any(isinstance(part, Joints) for part in embodiment.action)
+        self._space: SpaceName = "joints" if tracks_joints else "pose"
+        target = (SPACES[self._space].part, *[Gripper()] * (Gripper() in vectors.standard(embodiment.action)))
+        if tracks_joints or any(isinstance(part, Joints) for part in embodiment.state):
+            body = Body(state=(*POSE_AND_GRIPPER, SPACES["joints"].part), target=target, kinematics={"": self._chain})
+        else:
+            body = Body(target=target)
+        rate_hz = min(max(embodiment.rate_hz, SLOWEST_HZ), FASTEST_HZ)
+        self.info = RobotInfo("franka", self._settings.simulator, default_limits(), rate_hz, body=body)
 
     @property
     def mode(self) -> str:
@@ -58,10 +77,12 @@ class Franka:
     def read(self) -> Reading:
         report = self._driver.report
         age_s = time.monotonic() - report.monotonic_s
-        return Reading(np.array(report.state), self._now() - age_s, report.fault)
+        return Reading(np.array(report.state[: vectors.width(self.info.body.state)]), self._now() - age_s, report.fault)
 
     def send(self, target: Array) -> None:
-        self._driver.post("track", tuple(target.tolist()))
+        values, width = tuple(target.tolist()), SPACES[self._space].part.width
+        closure = values[width] if len(values) > width else None
+        self._driver.post("track", Target(self._space, values[:width], closure, 1 / self.info.rate_hz))
 
     def stop(self) -> None:
         self._driver.post("stop")
@@ -70,7 +91,14 @@ class Franka:
         if not self._driver.report.connected:
             self._driver.close()
             self._driver = _DriverProcess(self._settings)
+        if self._driver.report.tool != self._tool:  # The guard would keep the old one inside the workspace.
+            raise TwoamError("the end effector was changed in Desk. Quit, and start the run again")
         self._driver.call("recover")
+
+    def home_path(self) -> Array:
+        self._driver.call("halt")
+        start_rad = self._driver.report.state[-kinematics.JOINTS :]
+        return self._chain.pose(np.linspace(start_rad, self._settings.home_rad, HOME_PATH_POINTS))[:, XYZ]
 
     def home(self) -> None:
         self._driver.call("home")
@@ -105,7 +133,7 @@ class _DriverProcess:
             self.close()
             raise
 
-    def post(self, verb: link.Verb, target: tuple[float, ...] = ()) -> int:
+    def post(self, verb: link.Verb, target: Target | None = None) -> int:
         """Send an order without waiting. A driver that is frozen or gone shows in `report`."""
         order = Order(next(self._numbers), verb, target)
         with contextlib.suppress(OSError):

@@ -2,6 +2,7 @@
 
 import os
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import franky
@@ -9,21 +10,33 @@ import numpy as np
 
 from twoam.errors import TwoamError
 from twoam.messages import Array
-from twoam.pose import QUAT, XYZ
-from twoam_runtime.robots.franka.interpolator import Interpolator, separation, shift
-from twoam_runtime.robots.franka.settings import JOINT_MAX_RAD, JOINT_MIN_RAD, RATE_HZ, FrankaSettings
+from twoam_runtime.robots.franka.impedance import CartesianImpedance, Impedance, JointImpedance
+from twoam_runtime.robots.franka.interpolator import Interpolator
+from twoam_runtime.robots.franka.settings import FrankaSettings
+from twoam_runtime.robots.franka.spaces import SPACES, SpaceName
 
-EXPIRY_S = 0.2
+OVERDUE_S, SHORTEST_EXPIRY_S = 0.15, 0.2
+"""A target expires when the next is this late, and never sooner than the second after it came."""
 RECOVERY_S = 1.0
-MAX_STEP_M, MAX_STEP_RAD = 0.1, 0.5
-PUSH_TORQUE_NM = 8.0
-"""Below the wrist joints' 12 Nm."""
-POSTURE_NM_RAD = 10.0
-MAX_APPARENT_KG = 100.0
-FRICTION_NM = (0.5, 0.5, 0.4, 0.4, 0.3, 0.3, 0.2)
-"""Well below the joints' friction, so that compensating for it cannot drive them."""
 HOME_DYNAMICS, STOP_DYNAMICS = 0.1, 0.4
 """Shares of the speed, acceleration and jerk limits. franky has the Panda's for an FR3 too, so they stay below half."""
+LEAST_SHARE = 0.01
+
+_IMPEDANCES: dict[SpaceName, type[Impedance]] = {"pose": CartesianImpedance, "joints": JointImpedance}
+
+
+@dataclass
+class _Tracking:
+    """From the first target until the arm brakes."""
+
+    interpolator: Interpolator
+    impedance: Impedance
+    expiry_s: float
+    ordered_s: float
+    motion: Any = None
+
+    def refer(self, state: Any) -> None:
+        self.motion.set_reference(self.impedance.reference(state, *self.interpolator.at(time.monotonic())))
 
 
 class Arm:
@@ -42,19 +55,22 @@ class Arm:
             self._realtime = _scheduling()  # libfranka has raised this thread, and every later one would inherit it.
         finally:
             os.sched_setscheduler(0, *self._normal)
+        limits = (self._robot.joint_velocity_limit, self._robot.joint_acceleration_limit, self._robot.joint_jerk_limit)
+        self._joint_limits = [(limit, limit.get().min()) for limit in limits]
         self.homing = False
-        self._interpolator: Interpolator | None = None
-        self._motion: Any = None
-        self._lead = np.zeros((2, 3))
-        self._ordered_s = 0.0
+        self._tracking: _Tracking | None = None
         self._state = self._robot.state
-        self._posture_rad = self._state.q
         self.measured_s = time.monotonic()
+        self.tool = _as_pose(self._state.F_T_EE)
+        """The end effector that Desk defines, in the flange's frame."""
 
     @property
     def pose(self) -> Array:
-        measured = self._state.O_T_EE
-        return np.concatenate([measured.translation, measured.quaternion])
+        return _as_pose(self._state.O_T_EE)
+
+    @property
+    def joints_rad(self) -> Array:
+        return np.array(self._state.q)
 
     @property
     def mode(self) -> str:
@@ -69,41 +85,32 @@ class Arm:
         state = self._robot.state
         if state.time.to_msec() != self._state.time.to_msec():  # During control franky repeats the last that came.
             self._state, self.measured_s = state, time.monotonic()
-        if self._interpolator is not None:
-            self._check_alive(ended)
-            self._motion.set_reference(self._reference(self._interpolator))
+        if self._tracking is not None:
+            self._check_alive(self._tracking, ended)
+            self._tracking.refer(self._state)
 
-    def track(self, target: Array) -> None:
-        step_m, step_rad = np.linalg.norm(
-            separation(self._interpolator.target if self._interpolator else self.pose, target), axis=1
-        )
-        if not (step_m <= MAX_STEP_M and step_rad <= MAX_STEP_RAD):  # franky has no speed limit. NaN ends here too.
-            raise TwoamError(f"a target jumped by {step_m:.2f} m and {step_rad:.2f} rad, so it did not pass a guard")
+    def track(self, space: SpaceName, target: Array, period_s: float) -> None:
+        """Go to `target` over one period. The space and the period may change only after `brake`."""
+        ended = self._tracking is not None and not self._robot.is_in_control
+        tracking, now_s = self._tracking or self._start(space, period_s), time.monotonic()
+        SPACES[space].check_step(tracking.interpolator.target, target, period_s)
         if self.homing:
             raise TwoamError("a target came while the arm was homing")
-        now_s = time.monotonic()
-        if self._interpolator is None:
-            self._interpolator, self._posture_rad, self._ordered_s = (
-                Interpolator(self.pose, 1 / RATE_HZ),
-                self._state.q,
-                now_s,
-            )
-            ended = False
-        else:
-            ended = not self._robot.is_in_control
-        self._check_alive(ended)  # After an expiry, `move` would start control again without a word.
-        self._interpolator.aim(target, now_s)
-        self._lead = self._stretch_for(self._interpolator.acceleration_m_s2)
-        self._motion = self._expiring_motion()
-        self._motion.set_reference(self._reference(self._interpolator))
-        self._move(self._motion)
-        self._check_alive(ended)  # This process may have stalled since the first check.
-        self._ordered_s = now_s
+        self._tracking = tracking
+        self._check_alive(tracking, ended)  # After an expiry, `move` would start control again without a word.
+        tracking.interpolator.aim(target, now_s)
+        # A new motion for each target, because only a new motion restarts `REL_TIME`.
+        tracking.motion = tracking.impedance.motion(self._state, tracking.interpolator.acceleration)
+        tracking.motion.add_reaction(franky.TorqueReaction(tracking.expiry_s < franky.Measure.REL_TIME, _torque_stop()))
+        tracking.refer(self._state)
+        self._move(tracking.motion)
+        self._check_alive(tracking, ended)  # This process may have stalled since the first check.
+        tracking.ordered_s = now_s
 
     def brake(self) -> None:
         """Begin to stop, without waiting."""
-        stop = franky.JointStopMotion(STOP_DYNAMICS) if self.homing else _torque_stop() if self._interpolator else None
-        self._interpolator, self.homing = None, False
+        stop = franky.JointStopMotion(STOP_DYNAMICS) if self.homing else _torque_stop() if self._tracking else None
+        self._tracking, self.homing = None, False
         if stop is not None and self._robot.is_in_control:
             self._move(stop)
 
@@ -113,8 +120,15 @@ class Arm:
         self._robot.join_motion()
 
     def home(self) -> None:
+        """Along a straight line in joint space, which is the path that has been checked against the workspace."""
         self.halt()
-        self._move(franky.JointMotion(list(self._settings.home_rad), relative_dynamics_factor=HOME_DYNAMICS))
+        home_rad = self._settings.home_rad
+        # franky only makes the joints arrive together. With limits in proportion to their ways, they keep in step too.
+        ways_rad = np.abs(home_rad - self._robot.state.q)
+        shares = (ways_rad / max(ways_rad.max(), 1e-9)).clip(min=LEAST_SHARE)
+        for limit, lowest in self._joint_limits:
+            limit.set(shares * lowest)
+        self._move(franky.JointMotion(list(home_rad), relative_dynamics_factor=HOME_DYNAMICS))
         self.homing = True
 
     def recover(self) -> None:
@@ -125,45 +139,19 @@ class Arm:
             if time.monotonic() > deadline_s:
                 raise TwoamError("the arm still reports an error. Desk shows what to do")
 
-    def _check_alive(self, ended: bool) -> None:
+    def _start(self, space: SpaceName, period_s: float) -> _Tracking:
+        return _Tracking(
+            Interpolator(SPACES[space], self.pose if space == "pose" else self.joints_rad, period_s),
+            _IMPEDANCES[space](self._settings, self._robot.model, self._state),
+            expiry_s=max(period_s + OVERDUE_S, SHORTEST_EXPIRY_S),
+            ordered_s=time.monotonic(),
+        )
+
+    def _check_alive(self, tracking: _Tracking, ended: bool) -> None:
         if ended:
             self._robot.poll_motion()  # A reflex is the better explanation.
-        if ended or time.monotonic() - self._ordered_s > EXPIRY_S:
-            raise TwoamError(f"the command expired: the control loop sent no target for {EXPIRY_S} s")
-
-    def _stretch_for(self, acceleration_m_s2: Array) -> Array:
-        """How far the spring must lead the arm to accelerate it without turning it.
-
-        franky can feed an acceleration forward itself, but that force has no bound near a singularity. As a stretch
-        of the spring it stays within `push_force_n`.
-        """
-        model = self._robot.model
-        jacobian = model.zero_jacobian(franky.Frame.EndEffector, self._state)
-        mobility = jacobian @ np.linalg.solve(model.mass(self._state), jacobian.T) + np.eye(6) / MAX_APPARENT_KG
-        wrench = np.linalg.solve(mobility, [*acceleration_m_s2, 0, 0, 0]).reshape(2, 3)
-        return wrench / [[self._settings.stiffness_n_m], [self._settings.stiffness_nm_rad]]
-
-    def _reference(self, interpolator: Interpolator) -> Any:
-        place, twist = interpolator.at(time.monotonic())
-        if twist.any():
-            place = shift(place, self._lead)
-        return franky.CartesianReference(franky.Affine(place[XYZ], place[QUAT]), franky.Twist(*twist))
-
-    def _expiring_motion(self) -> Any:
-        """A new motion for each target, because only a new motion restarts `REL_TIME`."""
-        settings = self._settings
-        motion = franky.CartesianImpedanceTrackingMotion(
-            translational_stiffness=settings.stiffness_n_m,
-            rotational_stiffness=settings.stiffness_nm_rad,
-            translational_error_clip=np.full(3, settings.push_force_n / settings.stiffness_n_m),
-            rotational_error_clip=np.full(3, PUSH_TORQUE_NM / settings.stiffness_nm_rad),
-            posture_task=franky.PostureTask(self._posture_rad, POSTURE_NM_RAD),
-            friction=franky.FrictionCompensationParams(coulomb=FRICTION_NM),
-            lower_joint_limits=np.array(JOINT_MIN_RAD),
-            upper_joint_limits=np.array(JOINT_MAX_RAD),
-        )
-        motion.add_reaction(franky.TorqueReaction(franky.Measure.REL_TIME > EXPIRY_S, _torque_stop()))
-        return motion
+        if ended or time.monotonic() - tracking.ordered_s > tracking.expiry_s:
+            raise TwoamError(f"the command expired: the control loop sent no target for {tracking.expiry_s:.2g} s")
 
     def _move(self, motion: Any) -> None:
         """franky's control thread takes its priority from the thread that starts it, so only this call is raised."""
@@ -172,6 +160,10 @@ class Arm:
             self._robot.move(motion, asynchronous=True)
         finally:
             os.sched_setscheduler(0, *self._normal)
+
+
+def _as_pose(affine: Any) -> Array:
+    return np.concatenate([affine.translation, affine.quaternion])
 
 
 def _scheduling() -> tuple[int, os.sched_param]:

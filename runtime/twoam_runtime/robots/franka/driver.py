@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import math
 import os
 import re
 import select
@@ -17,11 +18,10 @@ import msgspec
 import numpy as np
 
 from twoam.errors import TwoamError
-from twoam.pose import GRIPPER, QUAT
 from twoam_runtime.robots.franka import link
 from twoam_runtime.robots.franka.arm import Arm
 from twoam_runtime.robots.franka.gripper import Gripper
-from twoam_runtime.robots.franka.link import Order, Report
+from twoam_runtime.robots.franka.link import Order, Report, Target
 from twoam_runtime.robots.franka.settings import FrankaSettings
 
 PERIOD_S = 0.005
@@ -40,8 +40,8 @@ class Driver:
 
     def step(self, order: Order | None) -> Report:
         # A link that is lost takes the gripper with it, and the arm is about to give the better explanation.
-        if self._gripper and self._gripper.error and time.monotonic() - self._arm.measured_s < ARM_ANSWERS_S:
-            raise TwoamError(f"the gripper failed ({self._gripper.error}). Check its cable and Desk")
+        if self._gripper and (fault := self._gripper.fault) and time.monotonic() - self._arm.measured_s < ARM_ANSWERS_S:
+            raise TwoamError(fault)
         try:
             if order is not None:
                 self._taken = order.number
@@ -52,8 +52,9 @@ class Driver:
             self._stop()
         if not self._arm.homing:
             self._finished = self._taken
-        state = (*self._arm.pose.tolist(), self._gripper.closure if self._gripper else 0.0)
-        return Report(state, self._arm.measured_s, self._arm.mode, self._fault, finished=self._finished)
+        arm, closure = self._arm, self._gripper.closure if self._gripper else 0.0
+        state, tool = (*arm.pose.tolist(), closure, *arm.joints_rad.tolist()), tuple(arm.tool.tolist())
+        return Report(state, tool, arm.measured_s, arm.mode, self._fault, finished=self._finished)
 
     def close(self) -> None:
         with contextlib.suppress(*RECOVERABLE, franky.NetworkException):  # Either has stopped the arm already.
@@ -62,6 +63,8 @@ class Driver:
     def _obey(self, order: Order) -> None:
         if order.verb == "stop":
             self._stop()
+        elif order.verb == "halt":
+            self._arm.halt()
         elif order.verb == "recover":
             self._fault = None
             self._arm.recover()
@@ -69,13 +72,15 @@ class Driver:
             return
         elif order.verb == "home":
             self._arm.home()
-        else:
-            target = np.array(order.target)
-            if not (np.isfinite(target).all() and abs(np.linalg.norm(target[QUAT]) - 1) < 1e-3):
-                raise TwoamError(f"a target is not finite with a unit quaternion: {target}")
-            self._arm.track(target)
-            if self._gripper:
-                self._gripper.want(target[GRIPPER])
+        elif order.target is not None:
+            self._track(order.target)
+
+    def _track(self, target: Target) -> None:
+        if not math.isfinite(target.closure or 0):
+            raise TwoamError(f"the gripper's target is not finite: {target.closure}")
+        self._arm.track(target.space, np.array(target.place), target.period_s)
+        if self._gripper and target.closure is not None:
+            self._gripper.want(target.closure)
 
     def _stop(self) -> None:
         if self._gripper:

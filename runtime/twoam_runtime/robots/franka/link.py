@@ -8,21 +8,33 @@ from typing import Literal
 import msgspec
 
 from twoam.messages import Message
+from twoam_runtime.robots.franka.spaces import SpaceName
 
 MAX_PACKET_BYTES = 1 << 16
 
-Verb = Literal["track", "stop", "home", "recover"]
+Verb = Literal["track", "stop", "halt", "home", "recover"]
+"""`stop` begins to brake, and `halt` is finished once the arm is at rest."""
+
+
+class Target(Message, frozen=True):
+    space: SpaceName
+    place: tuple[float, ...]
+    closure: float | None
+    """None if the policy has no gripper."""
+    period_s: float
 
 
 class Order(Message, frozen=True):
     number: int
     verb: Verb
-    target: tuple[float, ...] = ()
+    target: Target | None = None
 
 
 class Report(Message, frozen=True):
     state: tuple[float, ...] = ()
-    """Empty if the driver never reached the arm."""
+    """xyz, xyzw, the gripper and the joints. Empty if the driver never reached the arm."""
+    tool: tuple[float, ...] = ()
+    """The end effector in the flange's frame, as xyz and xyzw."""
     monotonic_s: float = 0.0
     """When the arm last sent a new state."""
     mode: str = ""

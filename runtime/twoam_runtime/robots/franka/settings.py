@@ -8,22 +8,24 @@ from msgspec import Meta
 from twoam.config import Settings
 from twoam.errors import InputError
 from twoam.wire.address import is_loopback
+from twoam_runtime.robots.franka.ranges import JOINT_MAX_RAD, JOINT_MIN_RAD
 
-RATE_HZ = 20.0
-
-# The range that the FR3 and the Panda both have.
-JOINT_MIN_RAD = (-2.7437, -1.7628, -2.8973, -3.0421, -2.8065, 0.5445, -2.8973)
-JOINT_MAX_RAD = (2.7437, 1.7628, 2.8973, -0.1518, 2.8065, 3.7525, 2.8973)
 READY_RAD = (0.0, -math.pi / 4, 0.0, -3 * math.pi / 4, 0.0, math.pi / 2, math.pi / 4)
+JOINT_STIFFNESS_NM_RAD = (600.0, 600.0, 600.0, 600.0, 250.0, 150.0, 50.0)
+"""As in libfranka's example of joint impedance control."""
+
+EachJoint = Meta(min_length=7, max_length=7)
+JointStiffness = Annotated[float, Meta(ge=5, le=1200)]
 
 
 class FrankaSettings(Settings, frozen=True, kw_only=True):
     address: str = ""
     simulator: bool = False
     gripper: bool = True
-    home_rad: Annotated[tuple[float, ...], Meta(min_length=7, max_length=7)] = READY_RAD
+    home_rad: Annotated[tuple[float, ...], EachJoint] = READY_RAD
     stiffness_n_m: Annotated[float, Meta(ge=100, le=3000)] = 2500.0
     stiffness_nm_rad: Annotated[float, Meta(ge=5, le=150)] = 50.0
+    joint_stiffness_nm_rad: Annotated[tuple[JointStiffness, ...], EachJoint] = JOINT_STIFFNESS_NM_RAD
     push_force_n: Annotated[float, Meta(ge=1, le=100)] = 30.0
     """The most that the spring pulls with along each axis, however far the target is."""
     collision_force_n: Annotated[float, Meta(ge=1, le=100)] = 40.0
