@@ -1,5 +1,6 @@
 """The GStreamer reader, against GStreamer's own test source."""
 
+import itertools
 import time
 
 import pytest
@@ -37,6 +38,26 @@ def test_a_slow_reader_gets_the_newest_frame():
     _, second_s = next(frames)
     frames.close()
     assert second_s - first_s > 0.5
+
+
+def test_a_frame_that_is_flagged_corrupt_is_skipped(monkeypatch):
+    from twoam_runtime.cameras.csi import Gst
+
+    parse, count = Gst.parse_launch_full, itertools.count()
+
+    def flag(_, info):
+        if next(count) < 10:
+            info.get_buffer().set_flags(Gst.BufferFlags.CORRUPTED)
+        return Gst.PadProbeReturn.OK
+
+    def parse_and_spoil(*arguments):
+        pipeline = parse(*arguments)
+        pipeline.get_by_name("twoam").get_static_pad("sink").add_probe(Gst.PadProbeType.BUFFER, flag)
+        return pipeline
+
+    monkeypatch.setattr(Gst, "parse_launch_full", parse_and_spoil)
+    open_camera(pipeline=f"videotestsrc is-live=true ! {CAPS}").close()
+    assert next(count) > 10
 
 
 def test_delay_inside_the_pipeline_counts_towards_a_frames_age():

@@ -78,6 +78,18 @@ def test_frames_keep_their_capture_time(devices, domain):
     camera.close()
 
 
+@pytest.mark.parametrize("jump_s", [5, -5])
+def test_a_jump_of_global_time_neither_closes_the_camera_nor_ages_its_picture(devices, jump_s):
+    device, camera = devices["111"], open_camera(serial="111")
+    device.age_s, until_s = -jump_s, time.monotonic() + 0.2
+    while time.monotonic() < until_s:
+        assert device.sensor.get_active_streams() and 0 <= time.monotonic() - camera.captured_s < 2
+        time.sleep(0.01)
+    device.age_s = 0
+    wait_until(lambda: camera.captured_s > until_s)
+    camera.close()
+
+
 def test_a_silent_camera_is_released_and_opened_again(devices):
     device, camera = devices["111"], open_camera(serial="111")
     device.sending = False

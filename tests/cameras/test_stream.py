@@ -1,6 +1,8 @@
+import itertools
 import queue
 import time
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -8,7 +10,7 @@ from PIL import Image
 from support.cameras import marker_image, quarters, wait_until, write_video
 from twoam import plugins
 from twoam.errors import TwoamError
-from twoam_runtime.cameras.stream import StreamCamera, ViewSettings, upright
+from twoam_runtime.cameras.stream import BadFrame, StreamCamera, ViewSettings, upright
 
 
 class Source:
@@ -55,11 +57,27 @@ def test_keeps_the_newest_frame_dated_on_the_loops_clock_and_reconnects():
     assert source.closed == source.opened
 
 
-def test_a_frame_from_the_future_is_refused_because_it_would_never_go_stale():
+@pytest.mark.parametrize(("frame", "message"), [((marker_image(), 1e12), "future"), (BadFrame("torn"), "torn")])
+def test_a_source_with_no_good_frame_is_refused_with_the_reason(monkeypatch, frame, message):
+    monkeypatch.setattr("twoam_runtime.cameras.stream.SILENCE_S", 0.05)
+    with pytest.raises(TwoamError, match=message):
+        StreamCamera("test", lambda: (frame for _ in itertools.count()), ViewSettings(), time.monotonic)
+
+
+@pytest.mark.parametrize("age_s", [-3600, 3600, float("nan")])
+def test_a_frame_whose_time_jumps_is_skipped(age_s):
     source = Source()
-    source.put(1, age_s=-3600)
-    with pytest.raises(TwoamError, match="future"):
-        StreamCamera("test", source, ViewSettings(), time.monotonic)
+    source.put(1)
+    camera = StreamCamera("test", source, ViewSettings(), time.monotonic)
+    first = camera.latest()
+    source.put(2, age_s), source.put(3, age_s)
+    wait_until(source.frames.empty)
+    assert camera.latest() is first
+    source.put(4)
+    wait_until(lambda: (camera.latest().image == 4).all())
+    assert source.opened == 1
+    source.frames.put(OSError("unplugged"))
+    camera.close()
 
 
 def open_video(**options):
@@ -73,6 +91,18 @@ def test_a_video_plays_upright_in_a_loop_no_faster_than_its_rate(tmp_path):
     for expected in ("rbkk", "kkrb", "rbkk"):
         wait_until(lambda expected=expected: quarters(camera.latest().image) == expected)
     assert camera.captured_s - started_s >= 6 / 20
+    camera.close()
+
+
+def test_a_video_plays_on_past_a_damaged_frame(tmp_path):
+    path = write_video(tmp_path / "clip.mp4", [marker_image()] * 3 + [marker_image()[::-1]] * 3)
+    with av.open(path) as file:
+        second = list(file.demux(video=0))[1].pos
+    data = bytearray(path.read_bytes())
+    data[second : second + 4] = b"\x7f\xff\xff\xff"  # The length of its first unit.
+    path.write_bytes(data)
+    camera = open_video(path=str(path))
+    wait_until(lambda: quarters(camera.latest().image) == "kkrb", 5)
     camera.close()
 
 

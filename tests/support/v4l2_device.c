@@ -1,13 +1,16 @@
-/* Preloaded, this makes a plain file answer V4L2's ioctls as a 64 x 48 YUYV camera at 30 frames a second, so that
+/* Preloaded, this makes a plain file answer V4L2's ioctls as a 64 x 48 YUYV or MJPEG camera at 30 frames a second, so that
  * FFmpeg's real V4L2 reader runs with no camera. The file holds the picture, which the reader maps.
  *
  * Beside the file PATH: PATH.frozen stops the frames, and PATH.late dates them a second back.
+ * PATH.corrupt flags the next frame as the kernel does, PATH.torn cuts it short, and PATH.garbled leaves only
+ * its first bytes. Each of those three is removed when its frame has been sent.
  * Removing PATH unplugs the camera. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/videodev2.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -20,12 +23,19 @@ static int fail(int code) {
   return -1;
 }
 
-static int beside(int fd, const char *suffix) {
+static int marked(int fd, const char *suffix, int take) {
   char link[64], path[4096] = {0}, marker[4200];
   snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
   if (readlink(link, path, sizeof path - 1) < 0) return 0;
   snprintf(marker, sizeof marker, "%s%s", path, suffix);
-  return access(marker, F_OK) == 0;
+  return (take ? unlink(marker) : access(marker, F_OK)) == 0;
+}
+
+static int beside(int fd, const char *suffix) { return marked(fd, suffix, 0); }
+
+static int picture_bytes(int fd) {
+  struct stat file;
+  return fstat(fd, &file) ? 0 : file.st_size;
 }
 
 static int dequeue(int fd, struct v4l2_buffer *buffer) {
@@ -37,7 +47,8 @@ static int dequeue(int fd, struct v4l2_buffer *buffer) {
     if (now_us >= due_us && !beside(fd, ".frozen")) {
       due_us = now_us + PERIOD_US;
       buffer->index = 0;
-      buffer->bytesused = BYTES;
+      buffer->bytesused = marked(fd, ".garbled", 1) ? 20 : picture_bytes(fd) / (1 + marked(fd, ".torn", 1));
+      buffer->flags = marked(fd, ".corrupt", 1) ? V4L2_BUF_FLAG_ERROR : 0;
       buffer->timestamp = (struct timeval){now.tv_sec - beside(fd, ".late"), now.tv_nsec / 1000};
       return 0;
     }
@@ -55,7 +66,8 @@ int ioctl(int fd, unsigned long request, void *argument) {
     case VIDIOC_S_FMT: /* As a real driver does, it answers with the nearest mode that it has. */
     case VIDIOC_G_FMT:
       ((struct v4l2_format *)argument)->fmt.pix = (struct v4l2_pix_format){
-          .width = WIDTH, .height = HEIGHT, .pixelformat = V4L2_PIX_FMT_YUYV, .field = V4L2_FIELD_NONE};
+          .width = WIDTH, .height = HEIGHT, .field = V4L2_FIELD_NONE,
+          .pixelformat = picture_bytes(fd) == BYTES ? V4L2_PIX_FMT_YUYV : V4L2_PIX_FMT_MJPEG};
       return 0;
     case VIDIOC_G_PARM:
     case VIDIOC_S_PARM:

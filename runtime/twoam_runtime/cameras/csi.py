@@ -10,7 +10,14 @@ from msgspec import Meta
 from twoam.config import convert
 from twoam.errors import TwoamError
 from twoam.messages import Array
-from twoam_runtime.cameras.stream import FIRST_FRAME_TIMEOUT_S, SILENCE_S, Frames, SensorSettings, StreamCamera
+from twoam_runtime.cameras.stream import (
+    FIRST_FRAME_TIMEOUT_S,
+    SILENCE_S,
+    BadFrame,
+    Frames,
+    SensorSettings,
+    StreamCamera,
+)
 
 try:
     import gi
@@ -60,6 +67,9 @@ def _frames(settings: CsiSettings) -> Frames:
         timeout_s = FIRST_FRAME_TIMEOUT_S / 2  # Argus takes seconds to start.
         while sample := sink.emit("try-pull-sample", int(timeout_s * Gst.SECOND)):
             timeout_s = SILENCE_S
+            if sample.get_buffer().has_flags(Gst.BufferFlags.CORRUPTED):
+                yield BadFrame("its frames come corrupt. Check its cable")
+                continue
             running_ns = pipeline.get_clock().get_time() - pipeline.get_base_time()
             captured_ns = sample.get_segment().to_running_time(Gst.Format.TIME, sample.get_buffer().pts)
             captured_s = time.monotonic() - (running_ns - captured_ns) / Gst.SECOND

@@ -1,10 +1,11 @@
 """What all cameras share: a thread that keeps the newest frame, and opens the device again when it is lost."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Generator
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from msgspec import Meta
@@ -17,11 +18,18 @@ from twoam_runtime.cameras import Frame
 
 FIRST_FRAME_TIMEOUT_S = 10.0
 SILENCE_S = 2.0
-"""How long a source may wait for a frame before it gives the device up."""
+"""How long a source may go without a good frame before the device is opened again."""
 RECONNECT_S = 0.5
 CLOCK_SLACK_S = 0.05
 
-Frames: TypeAlias = Generator[tuple[Array, float], None, None]
+
+class BadFrame(NamedTuple):
+    """What a source yields for a frame that is damaged, when the next may well be good."""
+
+    problem: str
+
+
+Frames: TypeAlias = Generator[tuple[Array, float] | BadFrame, None, None]
 """RGB images that the source will not write to again, each with its capture time on `time.monotonic`."""
 
 Offset = Annotated[int, Meta(ge=0)]
@@ -91,13 +99,26 @@ class StreamCamera:
                 return
 
     def _stream(self) -> None:
+        newest_s, give_up_s = -math.inf, math.inf
         with contextlib.closing(self._source()) as frames:
-            for image, captured_s in frames:
-                age_s = time.monotonic() - captured_s
-                if age_s < -CLOCK_SLACK_S:
-                    raise TwoamError("its frames are dated in the future, so their age cannot be checked")
-                time_s = self._now() - max(age_s, 0.0)
-                self._frame = Frame(upright(image, self._view), time_s)
-                self._tried.set()
+            for frame in frames:
+                arrived_s = time.monotonic()
+                frame = frame if isinstance(frame, BadFrame) else _misdated(frame[1], newest_s, arrived_s) or frame
+                if isinstance(frame, BadFrame):
+                    give_up_s = min(give_up_s, arrived_s + SILENCE_S)
+                    if arrived_s > give_up_s:
+                        raise TwoamError(frame.problem)
+                else:
+                    newest_s, give_up_s = min(frame[1], arrived_s), math.inf
+                    time_s = self._now() - (time.monotonic() - newest_s)
+                    self._frame = Frame(upright(frame[0], self._view), time_s)
+                    self._tried.set()
                 if self._closing.is_set():
                     return
+
+
+def _misdated(captured_s: float, newest_s: float, now_s: float) -> BadFrame | None:
+    """A camera's clock may jump either way, as a RealSense's does while it is being matched to the host's."""
+    if not captured_s <= now_s + CLOCK_SLACK_S:
+        return BadFrame("its frames are dated in the future, so their age cannot be checked")
+    return BadFrame("its clock has gone back") if captured_s < newest_s else None

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 import av
+from msgspec.structs import replace
 
 from twoam.config import convert
 from twoam.errors import TwoamError
-from twoam_runtime.cameras.stream import Frames, SensorSettings, StreamCamera
+from twoam_runtime.cameras.ffmpeg import decode
+from twoam_runtime.cameras.stream import BadFrame, Frames, SensorSettings, StreamCamera
 
-BY_ID = Path("/dev/v4l/by-id")
+BY_ID, BY_PATH = Path("/dev/v4l/by-id"), Path("/dev/v4l/by-path")
 
 
 class UsbSettings(SensorSettings, frozen=True, kw_only=True):
@@ -21,7 +23,14 @@ class UsbSettings(SensorSettings, frozen=True, kw_only=True):
 
 def open_camera(options: Mapping[str, Any], now: Callable[[], float]) -> StreamCamera:
     settings = convert(dict(options), UsbSettings, "usb camera")
-    return StreamCamera(f"usb camera {settings.device}", lambda: _frames(settings), settings, now)
+    pinned = replace(settings, device=_by_port(settings.device))
+    return StreamCamera(f"usb camera {settings.device}", lambda: _frames(pinned), settings, now)
+
+
+def _by_port(device: str) -> str:
+    """After replugging, /dev/video0 may be the other camera. udev's link for its USB port cannot be."""
+    links = (link for link in sorted(BY_PATH.glob("*")) if link.resolve() == Path(device))
+    return str(next(links, device))
 
 
 def _frames(settings: UsbSettings) -> Frames:
@@ -32,9 +41,16 @@ def _frames(settings: UsbSettings) -> Frames:
                 f"it has no {settings.width} × {settings.height} mode, and offers {stream.width} × {stream.height}. "
                 "Set `width` and `height`"
             )
-        for frame in device.decode(stream):
-            # The kernel's stamp, so that a frame that waited in its queue is not taken for new.
-            yield frame.to_ndarray(format="rgb24"), frame.time
+        stream.codec_context.options = {"err_detect": "explode"}  # Else part of a torn picture is an older one.
+        for packet in device.demux(stream):
+            # FFmpeg empties the packet of a frame that the kernel flags as corrupt.
+            for frame in decode(packet, stream) if packet.size else [BadFrame("its frames come corrupt")]:
+                if isinstance(frame, BadFrame):
+                    yield BadFrame(f"{frame.problem}. Try another cable, USB port or `format`")
+                elif (frame.width, frame.height) != (settings.width, settings.height):
+                    yield BadFrame(f"its frames are {frame.width} × {frame.height}. Set `width` and `height`")
+                else:  # The kernel's stamp, so that a frame that waited in its queue is not taken for new.
+                    yield frame.to_ndarray(format="rgb24"), frame.time
 
 
 def _open(settings: UsbSettings) -> av.container.InputContainer:

@@ -9,7 +9,8 @@ import av
 
 from twoam.config import convert
 from twoam.errors import TwoamError
-from twoam_runtime.cameras.stream import Frames, StreamCamera, ViewSettings
+from twoam_runtime.cameras.ffmpeg import decode
+from twoam_runtime.cameras.stream import BadFrame, Frames, StreamCamera, ViewSettings
 
 
 class VideoSettings(ViewSettings, frozen=True, kw_only=True):
@@ -29,8 +30,12 @@ def _frames(path: Path) -> Frames:
         with av.open(str(path)) as file:
             if not file.streams.video:
                 raise TwoamError("the file holds no video")
-            period_s = 1 / float(file.streams.video[0].average_rate or 30)
-            for frame in file.decode(video=0):
+            stream = file.streams.video[0]
+            period_s = 1 / float(stream.average_rate or 30)
+            for frame in (frame for packet in file.demux(stream) for frame in decode(packet, stream)):
+                if isinstance(frame, BadFrame):
+                    yield frame
+                    continue
                 image = frame.to_ndarray(format="rgb24")
                 time.sleep(max(0.0, due_s - time.monotonic()))
                 shown_s, played = time.monotonic(), True
