@@ -6,7 +6,7 @@ RENDERING := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglib2.0-0
 TEST_TOOLS := chromium iproute2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: demo test lint test-franka test-install test-network test-agent test-vlm test-lerobot test-quantiser test-protections fuzz soak bench
+.PHONY: demo test lint test-franka test-so101 test-install test-network test-agent test-vlm test-lerobot test-quantiser test-protections fuzz soak bench
 
 demo: .venv/.demo
 	$(BIN)/twoam-export --ckpt starter --out out/starter.twoam
@@ -23,6 +23,10 @@ lint: .venv/.dev
 
 test-franka: .venv/.dev
 	tests/franka/run.sh
+
+test-so101: .cache/lerobot-0.7.1
+	$(BIN)/uv pip install --python $< --target .cache/so101 ".[viz]" "numpy<2.6" "rustypot<2" pyserial
+	$(PYTEST) -m slow tests/run/test_so101.py
 
 test-install: .venv/.dev
 	$(PYTEST) -m slow tests/project/test_install.py

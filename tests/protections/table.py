@@ -228,6 +228,36 @@ FAULTS = {
             "engines/test_build.py::test_a_missing_or_truncated_engine_names_the_command_that_mends_it",
         ),
     ],
+    "homing leaves the workspace": [
+        Removal(
+            f"{RUNTIME}run/reset_and_home.py",
+            "if isinstance(self._robot, PlansHome):",
+            "if False:",
+            "run/test_homing.py::test_a_way_that_leaves_or_goes_further_out_is_refused_before_it_starts",
+        ),
+    ],
+    "a restart drops the object, or hangs the gripper": [
+        Removal(
+            f"{RUNTIME}robots/franka/gripper.py",
+            "self._state.is_grasped",
+            "False",
+            "franka/test_gripper.py::test_a_grip_that_is_found_is_kept_as_the_object_yields_and_not_taken_again",
+        ),
+        Removal(
+            f"{RUNTIME}robots/franka/gripper.py",
+            "time.monotonic() + DEADLINE_S",
+            "math.inf",
+            "franka/test_gripper.py::test_a_command_that_does_not_return_is_a_fault_and_one_that_does_is_none",
+        ),
+    ],
+    "one bad frame closes a camera": [
+        Removal(
+            f"{RUNTIME}cameras/stream.py",
+            "if arrived_s > give_up_s:",
+            "if True:",
+            "cameras/test_usb.py::test_a_corrupt_torn_or_garbled_frame_is_skipped_at_the_start_and_later",
+        ),
+    ],
     "the gripper blocks the arm": [
         Removal(
             f"{RUNTIME}robots/franka/gripper.py",
