@@ -27,6 +27,13 @@ def state_from_libero(eef_pos: Array, eef_quat: Array, gripper_qpos: Array) -> A
     return np.concatenate([eef_pos - BASE_IN_WORLD, eef_quat, FINGERS.decode(gripper_qpos).clip(0, 1)], axis=-1)
 
 
+def policy_state(eef_pos: Array, eef_quat: Array, gripper_qpos: Array) -> Array:
+    """Those three as `LIBERO.state`, which keeps the quaternion's sign and each finger's own position."""
+    axis, cosine = eef_quat[:3], eef_quat[3]
+    half_angle = np.arctan2(np.linalg.norm(axis), cosine)
+    return np.concatenate([eef_pos, 2 * axis / np.sinc(half_angle / np.pi), gripper_qpos])
+
+
 def goal_of(deltas: Array, closed: Array, state: Array) -> Array:
     """The absolute targets [..., 8] that the controller makes of its inputs [..., 6], each from its own `state`."""
     return np.concatenate([DELTA.advance(state, DELTA.change(deltas)), np.asarray(closed)[..., None]], axis=-1)

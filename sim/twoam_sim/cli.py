@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+import msgspec
+from msgspec.structs import replace
 
 from twoam.cli import NATURAL, POSITIVE, command, exclusive, keys_option, say
 from twoam.errors import InputError
@@ -13,6 +15,7 @@ from twoam_agent.options import given_vlm_options, vlm_options
 from twoam_sim.tasks import TASKS, find_task
 
 if TYPE_CHECKING:
+    from twoam.spec import Contract
     from twoam_sim.evaluate import Conditions, PolicySource
 
 MAX_EPISODES = 10_000
@@ -43,7 +46,8 @@ def _milliseconds(text: str) -> float:
 
 @command("twoam-eval")
 @click.option("--bundle", metavar="DIR", help="load this bundle in each process")
-@click.option("--policy", metavar="ADDRESS", help="or share a running twoam-serve, as suits a large model")
+@click.option("--policy", metavar="ADDRESS", help="or share a running twoam-serve, or an openpi://HOST:PORT")
+@click.option("--config", type=Path, metavar="FILE", help="a twoam.toml, of which only [policy] is read")
 @keys_option
 @click.option("--agent", type=str.lower, default="scripted", metavar="NAME", help="scripted, vlm, or a plug-in")
 @click.option("--tasks", type=_tasks, default=",".join(map(str, TASKS)), metavar="1,3,8")
@@ -58,9 +62,11 @@ def _milliseconds(text: str) -> float:
     "--delay-ms", type=_milliseconds, default="0", metavar="MS", help="of each inference; implies --real-time"
 )
 @click.option("--agent-delay-ms", type=_milliseconds, default="0", metavar="MS", help="the same for each Agent round")
-@click.option("--actions", type=POSITIVE, metavar="N", help="how many of a chunk's play in lockstep (default: all)")
+@click.option("--actions", type=POSITIVE, metavar="N", help="how many of a chunk's play in lockstep (default: its own)")
 @click.option("--image-size", default=256, metavar="PX", help="of the rendered views")
-@click.option("--stock-look", is_flag=True, help="draw LIBERO's full meshes, for checkpoints trained on them (slow)")
+@click.option(
+    "--stock-look/--light-look", default=None, help="LIBERO's full meshes, or lighter ones (default: by policy)"
+)
 @click.option("--json", type=Path, metavar="FILE", help="also write the report here")
 @click.option("--out", type=Path, metavar="DIR", help="keep results and videos here, and resume (default: under runs/)")
 @click.option("--videos", type=NATURAL, default=2, metavar="N", help="failures to film for each task")
@@ -70,6 +76,7 @@ def _milliseconds(text: str) -> float:
 def main(
     bundle: str | None,
     policy: str | None,
+    config: Path | None,
     keys: str | None,
     tasks: list[int],
     episodes: int,
@@ -81,21 +88,29 @@ def main(
     **given: Any,
 ) -> None:
     """Score a policy on the ten LIBERO-Mem tasks."""
-    exclusive("--bundle", "--policy", required=True)
+    exclusive("--bundle", "--policy", required=config is None)
     wanted = [(find_task(task).number, episode) for episode in range(episodes) for task in tasks]
     if shard[1] > len(wanted):
         raise InputError(f"{len(wanted)} episodes cannot make {shard[1]} shards. Ask for fewer shards")
     if json is not None and json.is_dir():
         raise InputError(f"--json {json} is a folder. Name a file")
 
-    from twoam_sim.evaluate import Results, play_in_worker, write_json
+    from twoam_sim.evaluate import Results, play_in_worker, was_begun, write_json
     from twoam_sim.parallel import each
     from twoam_sim.report import print_report, summarise
+    from twoam_sim.robot import needs_stock_look
 
-    source, bundle_hash, jobs = _policy(bundle, policy, keys, jobs, len(wanted))
-    conditions = _conditions(bundle_hash, tasks, episodes, **given)
+    source = _source(bundle, policy, keys, config)
+    contract, identity = _identify(source)
+    source, jobs = _shared_out(source, jobs, len(wanted))
+    conditions = _conditions(identity, tasks, episodes, **given)
+    # Without the option, a run that was begun with the lighter meshes goes on with them.
+    if given["stock_look"] is None and needs_stock_look(contract) and not was_begun(conditions, wanted, out):
+        conditions = replace(conditions, world=replace(conditions.world, stock_look=True))
     results = Results(conditions, wanted, out)
     known = results.known()
+    if "server" in identity:
+        say(f"An openpi server does not identify its weights. While they stay the same, --out {results.folder} resumes")
     if known:
         say(f"Resuming: {results.folder} has {len(known)} of the {len(wanted)} episodes")
     missing = [which for which in wanted[shard[0] - 1 :: shard[1]] if which not in known]
@@ -110,37 +125,67 @@ def main(
     say(f"Results, and videos of failures, are in {results.folder}")
 
 
-def _policy(
-    folder: str | None, address: str | None, keys: str | None, jobs: int | None, episodes: int
-) -> tuple["PolicySource", str, int]:
-    """Where the policy is, its hash, and how many processes can use it."""
+def _source(bundle: str | None, address: str | None, keys: str | None, path: Path | None) -> "PolicySource":
+    """The options come before the config."""
+    from twoam_runtime.run import config
+    from twoam_sim.evaluate import PolicySource
+
+    policy = config.PolicyConfig() if path is None else config.load(path).policy
+    if bundle is None and address is None:
+        bundle, address = policy.bundle, policy.address
+    if bundle is None and address is None:
+        raise InputError(f"{path} names no policy. Give --bundle or --policy")
+    declared = policy.openpi is not None and (address or "").strip().lower().startswith("openpi")
+    source = PolicySource(
+        bundle=bundle,
+        address=address,
+        keys=keys or policy.keys,
+        threads=policy.threads,
+        engine=policy.engine,
+        declaration=msgspec.json.encode(policy.openpi) if declared else None,
+    )
+    return replace(source, timeout_s=policy.timeout_s or source.timeout_s)
+
+
+def _identify(source: "PolicySource") -> tuple["Contract", dict[str, Any]]:
+    """The policy's contract, and those of the conditions that tell it from any other."""
+    from twoam.bundle import Bundle
+
+    if source.address is None:
+        bundle = Bundle.open(Path(source.bundle or ""))
+        return bundle.manifest.spec.contract, {"bundle_hash": bundle.hash}
+    with source.open() as policy:
+        identity: dict[str, Any] = {"bundle_hash": policy.bundle_hash}
+    if not policy.bundle_hash:
+        identity["server"] = policy.description
+    if source.declaration is not None:
+        embodiment = msgspec.json.decode(msgspec.json.encode(policy.contract.embodiment))  # As it will be read back.
+        identity["declaration"] = msgspec.json.decode(source.declaration) | {"embodiment": embodiment}
+    return policy.contract, identity
+
+
+def _shared_out(source: "PolicySource", jobs: int | None, episodes: int) -> tuple["PolicySource", int]:
+    """The source with its share of threads, and how many processes can use it."""
     import psutil
 
     from twoam.bundle import Bundle
-    from twoam_sim.evaluate import PolicySource
     from twoam_sim.parallel import cores
 
     model_bytes, most = 0, cores()
-    if address is not None:
-        with PolicySource(address=address, keys=keys).open() as policy:
-            bundle_hash = policy.bundle_hash
-    else:
-        bundle = Bundle.open(Path(folder or ""))
-        bundle_hash, model_bytes = (
-            bundle.hash,
-            sum((bundle.folder / name).stat().st_size for name in bundle.manifest.files),
-        )
+    if source.address is None:
+        bundle = Bundle.open(Path(source.bundle or ""), verify=False)
+        model_bytes = sum((bundle.folder / name).stat().st_size for name in bundle.manifest.files)
         if bundle.manifest.device != "cpu" and jobs is None:
             most = 1
             say("One process, as each would load the model onto the GPU. To use more, share it: twoam-serve, --policy")
     fit = psutil.virtual_memory().available // (WORKER_BYTES + 2 * model_bytes)
     jobs = min(jobs or max(1, min(most, fit)), episodes)
     threads = 1 if model_bytes < WORKER_BYTES // 8 else max(1, cores() // jobs)  # Threads only slow a small model.
-    return PolicySource(bundle=folder, address=address, keys=keys, threads=threads), bundle_hash, jobs
+    return replace(source, threads=source.threads or threads), jobs
 
 
 def _conditions(
-    bundle_hash: str,
+    identity: dict[str, Any],
     tasks: list[int],
     episodes: int,
     *,
@@ -155,7 +200,7 @@ def _conditions(
     agent_delay_ms: float,
     actions: int | None,
     image_size: int,
-    stock_look: bool,
+    stock_look: bool | None,
     **vlm: Any,
 ) -> "Conditions":
     """The options as conditions. Mistakes in them end here, before any episode runs."""
@@ -185,9 +230,9 @@ def _conditions(
     if layouts:
         for task in tasks:
             unseen_layout(layouts, find_task(task), episodes - 1)
-    world = {"seed": seed, "image_size": image_size, "stock_look": stock_look, "blank_images": blank_images}
+    world = {"seed": seed, "image_size": image_size, "stock_look": bool(stock_look), "blank_images": blank_images}
     return Conditions(
-        bundle_hash=bundle_hash,
+        **identity,
         agent=agent,
         agent_options=options,
         hints=not no_hints,

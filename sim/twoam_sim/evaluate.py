@@ -4,16 +4,18 @@ import functools
 import hashlib
 import shutil
 import time
+import uuid
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+from msgspec import UNSET, UnsetType
 
 from twoam import plugins
 from twoam.config import Settings
-from twoam.errors import InputError
+from twoam.errors import InputError, TwoamError
 from twoam.files import atomic
 from twoam.messages import Array, Chunk, Command, Observation
 from twoam.steering import Agent
@@ -22,6 +24,7 @@ from twoam_runtime import Policy
 from twoam_runtime.control.rules import Pacing
 from twoam_runtime.control.tick import Tick
 from twoam_runtime.run.episode import run_episode
+from twoam_runtime.run.processes import LOCKSTEP_TIMEOUT_S
 from twoam_sim.physics import RATE_HZ, Simulation
 from twoam_sim.render import CAMERAS, render
 from twoam_sim.robot import LiberoOptions, LiberoWorld
@@ -42,10 +45,15 @@ class Conditions(Settings, frozen=True, kw_only=True):
     agent: str = "scripted"
     agent_options: dict[str, Any] = msgspec.field(default_factory=dict)
     hints: bool = True
-    world: LiberoOptions = LiberoOptions()
+    world: LiberoOptions = LiberoOptions(stock_look=False)
     pacing: Pacing = Pacing(lockstep=True)
     policy_delay_ms: float = 0.0
     agent_delay_ms: float = 0.0
+    # An unset field is not written, so it changes neither a stored folder's conditions nor its default name.
+    server: str | UnsetType = UNSET
+    """The address and metadata of an openpi server, which has no bundle hash."""
+    declaration: dict[str, Any] | UnsetType = UNSET
+    """`[policy.openpi]`, with the contents of its embodiment."""
 
 
 class PolicySource(Settings, frozen=True, kw_only=True):
@@ -53,11 +61,16 @@ class PolicySource(Settings, frozen=True, kw_only=True):
     address: str | None = None
     keys: str | None = None
     threads: int | None = None
+    engine: str = "auto"
+    timeout_s: float = LOCKSTEP_TIMEOUT_S
+    declaration: bytes | None = None
+    """As JSON, since a source is the key of a cache."""
 
     def open(self) -> Policy:
-        if self.address is not None:
-            return Policy.connect(self.address, keys=self.keys)
-        return Policy.load(str(self.bundle), threads=self.threads)
+        if self.address is None:
+            return Policy.load(str(self.bundle), self.engine, self.threads)
+        declared = {} if self.declaration is None else {"declaration": msgspec.json.decode(self.declaration)}
+        return Policy.connect(self.address, keys=self.keys, timeout_s=self.timeout_s, **declared)
 
 
 class Outcome(Settings, frozen=True, kw_only=True):
@@ -147,7 +160,10 @@ open_once = functools.cache(PolicySource.open)
 
 
 def play_in_worker(conditions: Conditions, source: PolicySource, which: tuple[int, int]) -> tuple[Outcome, Footage]:
-    outcome, footage = play(conditions, open_once(source), *which)
+    policy = open_once(source)
+    if policy.bundle_hash != conditions.bundle_hash or conditions.server not in (UNSET, policy.description):
+        raise TwoamError("the policy has changed since this evaluation began. Put the first one back, or start again")
+    outcome, footage = play(conditions, policy, *which)
     return outcome, [] if outcome.score.strict else footage
 
 
@@ -167,8 +183,10 @@ class Results:
     def __init__(self, conditions: Conditions, wanted: list[tuple[int, int]], folder: Path | None) -> None:
         """`wanted` is each task and episode, over all shards."""
         self._wanted = wanted
-        digest = hashlib.sha256(msgspec.json.encode([conditions, wanted], order="sorted")).hexdigest()[:10]
-        self.folder = folder or Path("runs", f"eval-{digest}")
+        self.folder = folder or _default_folder(conditions, wanted)
+        if folder is None and conditions.server is not UNSET:
+            # The server may hold other weights by now, and nothing would show it. So only --out resumes.
+            self.folder = self.folder.with_name(f"{self.folder.name}-{uuid.uuid4().hex[:6]}")
         self.report = self.folder / "report.json"
         """Written only when every episode is in."""
         if folder is None and self.report.exists():
@@ -188,6 +206,18 @@ class Results:
         if footage and len(list(self.folder.glob(f"t{outcome.task}-*.mp4"))) < videos_a_task:
             write_video(self.folder / f"{outcome.name}.mp4", outcome, footage)
         write_json(self.folder / f"{outcome.name}.json", outcome)
+
+
+def was_begun(conditions: Conditions, wanted: list[tuple[int, int]], folder: Path | None) -> bool:
+    """Whether `Results` would resume with these."""
+    place = folder or _default_folder(conditions, wanted)
+    path, starts_again = place / "conditions.json", folder is None and (place / "report.json").exists()
+    return path.exists() and not starts_again and _read(path, Conditions) == conditions
+
+
+def _default_folder(conditions: Conditions, wanted: list[tuple[int, int]]) -> Path:
+    digest = hashlib.sha256(msgspec.json.encode([conditions, wanted], order="sorted")).hexdigest()[:10]
+    return Path("runs", f"eval-{digest}")
 
 
 def write_json(path: Path, value: object) -> None:

@@ -45,8 +45,13 @@ class Simulation:
 
     @property
     def state(self) -> Array:
+        return state_from_libero(*self.sensors)
+
+    @property
+    def sensors(self) -> tuple[Array, Array, Array]:
+        """robosuite's `robot0_eef_pos`, `robot0_eef_quat` and `robot0_gripper_qpos`."""
         position, hand = self.data.site("gripper0_grip_site").xpos, self.data.body("robot0_right_hand").xquat
-        return state_from_libero(position, hand[[1, 2, 3, 0]], self.data.qpos[JOINTS : JOINTS + 2])
+        return position, hand[[1, 2, 3, 0]], self.data.qpos[JOINTS : JOINTS + 2]
 
     @property
     def flat_state(self) -> Array:

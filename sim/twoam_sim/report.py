@@ -73,6 +73,7 @@ def _notes(conditions: Conditions, outcomes: Sequence[Outcome], expected: int) -
         f"{conditions.agent} Agent",
         "official unseen layouts" if world.layouts else "seeded layouts",
         f"seed {world.seed}",
+        "LIBERO's own look" if world.stock_look else "lighter meshes (--stock-look draws LIBERO's own)",
         *["no hints"] * (not conditions.hints),
         *["blank images"] * world.blank_images,
     ]

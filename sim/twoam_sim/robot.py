@@ -1,5 +1,6 @@
 """LIBERO-Mem as a twoam robot: `twoam-run --robot libero`."""
 
+import dataclasses
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -8,10 +9,14 @@ from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta
+from msgspec.structs import replace
 
 from twoam import pose
 from twoam.config import Settings, convert
-from twoam.messages import Array
+from twoam.embodiment import POSE_AND_GRIPPER, Embodiment
+from twoam.embodiment.body import Body
+from twoam.libero import LIBERO, policy_state
+from twoam.messages import STANDARD_VIEWS, Array
 from twoam_runtime.cameras import Frame
 from twoam_runtime.control.limits import Limits
 from twoam_runtime.robots import Reading, RobotInfo
@@ -34,6 +39,19 @@ LIMITS = Limits(
     tracking_error_m=0.3,
     tracking_error_rad=2.0,
 )
+OUT_OF_REACH = replace(
+    # LIBERO has no guard, so no action of its own may meet a limit: the arm reaches 1.3 m, and a goal leads by 9 cm.
+    LIMITS,
+    workspace_min_m=(-2, -2, -2),
+    workspace_max_m=(2, 2, 2),
+    speed_m_s=100,
+    acceleration_m_s2=10_000,
+    rotation_rad_s=100,
+    rotation_rad_s2=10_000,
+    tracking_error_m=1,
+    tracking_error_rad=4,
+)
+_NO_TURN_RAD = 1e-12
 
 Index = Annotated[int, Meta(ge=0)]
 
@@ -46,18 +64,25 @@ class LiberoOptions(Settings, frozen=True, kw_only=True):
     layouts: str | None = None
     """A LIBERO-Mem checkout, for its start states."""
     image_size: Annotated[int, Meta(ge=16, le=2048)] = 256
-    stock_look: bool = False
-    """Draw LIBERO's full meshes with antialiasing, for checkpoints trained on those. It is several times slower."""
+    stock_look: bool | None = None
+    """Draw LIBERO's full meshes with antialiasing, which is several times slower. None goes by the policy."""
     blank_images: bool = False
     """Show black images, as a control."""
 
 
+def needs_stock_look(embodiment: Embodiment) -> bool:
+    """Only a policy with twoam's own views and actions can have learnt from its lighter meshes."""
+    return (embodiment.cameras, embodiment.action) != (STANDARD_VIEWS, POSE_AND_GRIPPER)
+
+
 class LiberoWorld:
     info = RobotInfo("libero", simulated=True, limits=LIMITS, rate_hz=RATE_HZ)
+    _target: Array
 
     def __init__(self, options: LiberoOptions, now: Callable[[], float]) -> None:
         self.options, self.task, self._now = options, find_task(options.task), now
-        self.simulation = Simulation(self.task.scene, options.stock_look)
+        self._stock_look, self._as_robosuite = bool(options.stock_look), False
+        self.simulation = Simulation(self.task.scene, self._stock_look)
         self.cameras = (_View(self, AGENT_VIEW, now), _View(self, WRIST_VIEW, now))
         self._published: Any = None
         if options.layouts is None:
@@ -91,11 +116,30 @@ class LiberoWorld:
     def truth(self) -> Truth:
         return self.simulation.truth()
 
+    def adapt(self, embodiment: Embodiment) -> None:
+        """A policy with LIBERO's own state, actions or images gets them just as LIBERO would give and take them."""
+        self._as_robosuite = embodiment.action == LIBERO.action
+        extra = LIBERO.state if set(embodiment.state) & set(LIBERO.state) else ()
+        limits = OUT_OF_REACH if self._as_robosuite else LIMITS
+        self.info = dataclasses.replace(self.info, limits=limits, body=Body(state=POSE_AND_GRIPPER + extra))
+        if self.options.stock_look is None and self._stock_look != needs_stock_look(embodiment):
+            self._stock_look = not self._stock_look
+            self.simulation = Simulation(self.task.scene, self._stock_look)
+            self.reset()
+
     def read(self) -> Reading:
-        return Reading(self.simulation.state.astype(np.float32), self._now())
+        state = self.simulation.state
+        if self.info.body.state != POSE_AND_GRIPPER:
+            state = np.concatenate([state, policy_state(*self.simulation.sensors)])
+        return Reading(state.astype(np.float32), self._now())
 
     def send(self, target: Array) -> None:
-        self._target = np.array(target, dtype=float)
+        last, self._target = self._target, np.array(target, dtype=float)
+        if (
+            self._as_robosuite
+            and pose.angle(target[pose.QUAT], self.read().state[pose.QUAT].astype(float)) < _NO_TURN_RAD
+        ):
+            self._target[pose.QUAT] = last[pose.QUAT]  # Asked for no turn at all, robosuite keeps its last goal.
 
     def stop(self) -> None:
         self._target = np.append(self.simulation.state[: pose.GRIPPER], self._target[pose.GRIPPER])
@@ -148,7 +192,7 @@ class _View:
     """A camera that draws at most once a step, and only when asked."""
 
     def __init__(self, world: LiberoWorld, name: str, now: Callable[[], float]) -> None:
-        self._simulation, self._options, self._name, self._now = world.simulation, world.options, name, now
+        self._world, self._options, self._name, self._now = world, world.options, name, now
         self._image: Array | None = None
 
     @property
@@ -159,7 +203,9 @@ class _View:
         size = self._options.image_size
         if self._image is None:
             blank = self._options.blank_images
-            self._image = np.zeros((size, size, 3), np.uint8) if blank else render(self._simulation, self._name, size)
+            self._image = (
+                np.zeros((size, size, 3), np.uint8) if blank else render(self._world.simulation, self._name, size)
+            )
         return Frame(self._image, self._now())
 
     def forget(self) -> None:

@@ -40,6 +40,14 @@ FAULTS = {
             "control/test_joints.py::test_no_limit_breaks_under_hostile_chunks[default-positions-2000]",
         ),
     ],
+    "a peer's robot is given actions of another kind or rate": [
+        Removal(
+            f"{RUNTIME}serve/adapter.py",
+            "if nearest.misfit:",
+            "if False:",
+            "protocols/test_embodiments.py::test_a_droid_client_is_refused_a_policy_that_would_move_it_wrongly",
+        ),
+    ],
     "a checkpoint that is not what was evaluated": [
         Removal(
             f"{CORE}bundle.py",

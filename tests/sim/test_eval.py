@@ -3,9 +3,12 @@ import shutil
 from pathlib import Path
 
 import av
+import numpy as np
 import pytest
 from scipy.stats import binomtest
 
+from support import vla
+from support.stranger import stranger
 from support.vlm import MockVlm
 from twoam_sim.cli import main
 from twoam_sim.evaluate import Conditions, Outcome, Results
@@ -75,6 +78,66 @@ def test_by_default_an_interrupted_run_resumes_and_a_finished_one_starts_again(t
 def test_a_version_1_results_folder_still_resumes(tmp_path):
     shutil.copytree(Path(__file__).parent / "data/results-v1", tmp_path, dirs_exist_ok=True)
     assert Results(Conditions(bundle_hash="x"), [(7, 0)], tmp_path).known()[7, 0].score == Score(2, 3, False)
+
+
+def test_the_default_folder_keeps_the_name_that_version_1_gave_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert Results(Conditions(bundle_hash="x"), [(7, 0)], None).folder == Path("runs/eval-46c734213f")
+
+
+ONE_EPISODE = ["--tasks=1", "--episodes=1", "--jobs=1", "--videos=0", "--image-size=32", "--json=report.json"]
+
+
+def test_an_imported_bundle_is_scored_in_liberos_own_look_unless_it_was_begun_in_the_other(
+    exported, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    saved = vla.lerobot(
+        tmp_path / "pi", "pi05", cameras=("image", "image2"), slots=("a", "b"), state_dim=8, action_dim=7
+    )
+    bundle = exported("--ckpt", saved.folder, *saved.options, "--embodiment=libero", "--engine=torch", "--device=cpu")
+
+    def conditions(*options):
+        assert main([f"--bundle={bundle}", *ONE_EPISODE, *options]) == 0
+        report = json.loads(Path("report.json").read_text())
+        assert report["overall"]["episodes"] == 1 and report["episodes"][0]["fault"] is None
+        return report["conditions"]
+
+    stock = conditions("--out=stock")
+    assert stock["world"]["stock_look"]
+    shutil.copytree("stock", "light")
+    stock["world"]["stock_look"] = False
+    Path("light/conditions.json").write_text(json.dumps(stock))
+    assert conditions("--out=light") == stock
+
+
+def test_an_openpi_server_is_scored_and_never_pooled_with_another(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    heard, metadata = [], {}
+
+    def infer(request):
+        heard.append(request)
+        return {"actions": np.tile([0, 0, 0.01, 0, 0, 0, -1.0], (100, 1))}
+
+    def evaluate(url, *options, rate_hz=20):
+        Path("robot.toml").write_text(f'base = "libero"\nrate_hz = {rate_hz}')
+        declaration = 'embodiment = "robot.toml"\nhorizon = 100\nexecuted = 50'
+        Path("pi.toml").write_text(f'[policy]\naddress = "{url}"\n[policy.openpi]\n{declaration}')
+        return main(["--config=pi.toml", *ONE_EPISODE, *options]), capsys.readouterr().err
+
+    with stranger(infer, metadata) as url, stranger(infer) as other:
+        assert main([f"--policy={url}", *ONE_EPISODE]) == 1 and "--config" in capsys.readouterr().err
+        assert evaluate(url, "--out=out")[0] == 0
+        assert json.loads(Path("report.json").read_text())["overall"]["episodes"] == 1
+        assert evaluate(url, "--out=out")[0] == 0
+        assert [request["prompt"] for request in heard] == ["pick up the bowl"] * 4
+        assert heard[0]["observation/image"].shape == (224, 224, 3)
+        assert "another declaration" in evaluate(url, "--out=out", rate_hz=10)[1]
+        assert "another server" in evaluate(other, "--out=out")[1]
+        metadata["checkpoint"] = "a later one"
+        assert "another server" in evaluate(url, "--out=out")[1]
+    unnamed = Conditions(bundle_hash="", server=url)
+    assert Results(unnamed, [(1, 0)], None).folder != Results(unnamed, [(1, 0)], None).folder
 
 
 def test_a_vlm_is_asked_over_http_and_its_failure_is_filmed(evaluate):
