@@ -1,10 +1,18 @@
-"""How a VLM writes a point. It is declared, because most pairs of numbers are valid in all three dialects."""
+"""How a VLM writes a point. A reply cannot tell, as most pairs of numbers are valid in all three dialects."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from twoam.messages import POINT_RANGE, Point
-from twoam_agent.client import BadReply
+from twoam_agent.errors import BadReply
+
+
+def usual_dialect(model: str) -> str:
+    """The one that a model was trained to point in. It keeps to that, whatever the prompt asks for."""
+    if re.search(r"gemini", model, re.IGNORECASE):
+        return "gemini"
+    return "pixels" if re.search(r"qwen-?2[._]5-?vl", model, re.IGNORECASE) else "qwen"
 
 
 @dataclass(frozen=True)

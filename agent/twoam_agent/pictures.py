@@ -1,6 +1,22 @@
-"""Parts of a camera frame, for a closer look."""
+"""How much of a camera frame the VLM is shown, and how large."""
 
-from twoam.messages import POINT_RANGE, Array, Point
+import math
+
+from twoam.images import fitted
+from twoam.messages import MAX_IMAGE_SIDE, POINT_RANGE, Array, Point
+
+GROUNDING_TOKENS, TOKEN_PX = 1024, 32
+"""Qwen3-VL's authors advise 1,024 to 2,048 image tokens for pointing."""
+
+
+def grounding_side(image: Array) -> int:
+    """The least longer side at which `image` has enough tokens, whatever its shape."""
+
+    def tokens(side: int) -> int:
+        return math.prod(round(length / TOKEN_PX) for length in fitted(image, side))
+
+    sides = range(TOKEN_PX, MAX_IMAGE_SIDE, TOKEN_PX)
+    return next((side for side in sides if tokens(side) >= GROUNDING_TOKENS), MAX_IMAGE_SIDE)
 
 
 def close_up(image: Array, centre: Point | None, fraction: float) -> Array:

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from twoam.config import Settings
 from twoam.steering import MAX_REPETITIONS
-from twoam_agent.client import BadReply
+from twoam_agent.errors import BadReply
 
 Kind = Literal["pick", "place", "other"]
 

@@ -1,12 +1,7 @@
 """Memory as a prompt. What never changes comes first and the new picture last, so that prefix caches hit."""
 
 import base64
-import io
-import math
-import re
 from typing import Any, TypeAlias
-
-from PIL import Image
 
 from twoam.messages import HINTS
 from twoam_agent.dialect import Coordinates
@@ -16,19 +11,16 @@ from twoam_agent.memory import Memory
 Part: TypeAlias = str | bytes
 """Text, or a JPEG."""
 
-PATCH_PX = 28
-"""The side of one image token in Qwen2.5-VL. Qwen3-VL's is 32, so this overestimates it."""
-
 _ROLE = """\
 You steer a robot arm with one gripper through a task. Each turn you get the task, a record of what has happened and \
 the current picture. A motor policy with no memory carries out your command for about a second. \
 Answer with one line of JSON that has the keys you are asked for, and use null for what is absent."""
 
 _MEANINGS = {
-    "plan": "the task as short stages in order, each naming its object and destination beyond doubt. "
+    "plan": "a list of short stages in order, each naming its object and destination beyond doubt. "
     'Moving an object is two stages: "pick up the <object>", then "place the <object> on the <destination>"',
     "repeat": "how many times the whole plan is carried out, usually 1",
-    "seen": "the answer to the question, from the last picture alone",
+    "seen": "true or false, the answer to the question, from the last picture alone",
     "subtask": "what the arm should do now, in a few words. Null keeps the current stage's words",
     "grasp": "the centre of the object being moved",
     "place": "the centre of its destination",
@@ -43,16 +35,16 @@ _QUESTIONS = {
 }
 
 
-def system(coordinates: Coordinates, hints: bool) -> str:
+def system(instruction: str, coordinates: Coordinates, hints: bool) -> str:
+    """It holds the task, because Ollama drops the oldest other parts of a prompt that is too long for it."""
     meanings = [f"{key}: {meaning}." for key, meaning in _MEANINGS.items() if hints or key not in HINTS]
-    return "\n".join([_ROLE, *meanings, *([f"A point is {coordinates.description}."] if hints else [])])
+    points = [f"A point is {coordinates.description}."] if hints else []
+    return "\n".join([_ROLE, *meanings, *points, f"Task: {instruction}\n"])
 
 
 def past(memory: Memory) -> list[Part]:
     """From one round to the next this only grows at its end, until the log is halved."""
-    parts: list[Part] = [f"Task: {memory.instruction}"]
-    if memory.opening is not None:
-        parts += ["At the start:", memory.opening]
+    parts: list[Part] = [] if memory.opening is None else ["At the start:", memory.opening]
     if memory.ledger is not None:
         plan = memory.ledger.plan
         stages = [f"{number}. {stage}" for number, stage in enumerate(plan.stages, 1)]
@@ -85,21 +77,12 @@ def question(ledger: Ledger | None, keys: tuple[str, ...]) -> str:
     return f"{asked}\nKeys: {', '.join(keys)}"
 
 
-def messages(system_text: str, parts: list[Part]) -> list[dict[str, Any]]:
+def messages(prompt: list[Part]) -> list[dict[str, Any]]:
+    """The first part is the system's."""
+
     def encoded(part: Part) -> dict[str, Any]:
         if isinstance(part, str):
             return {"type": "text", "text": f"{part}\n"}
         return {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{base64.b64encode(part).decode()}"}}
 
-    return [{"role": "system", "content": system_text}, {"role": "user", "content": list(map(encoded, parts))}]
-
-
-def tokens(parts: list[Part]) -> int:
-    """An estimate on the high side, since the server's tokenizer is unknown: Qwen spends a token on every digit."""
-    total = 32  # The chat template.
-    for part in parts:
-        if isinstance(part, str):
-            total += 1 + len(re.findall(rb" ?[A-Za-z]{1,4}|.", part.encode(), re.DOTALL))
-        else:
-            total += 4 + math.prod(math.ceil(side / PATCH_PX) for side in Image.open(io.BytesIO(part)).size)
-    return total
+    return [{"role": "system", "content": prompt[0]}, {"role": "user", "content": list(map(encoded, prompt[1:]))}]

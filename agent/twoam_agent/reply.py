@@ -11,11 +11,14 @@ from msgspec.structs import replace
 
 from twoam.messages import HINTS, Point
 from twoam.steering import MAX_REPETITIONS
-from twoam_agent.client import BadReply
 from twoam_agent.dialect import Coordinates
+from twoam_agent.errors import BadReply
 
 MAX_SUBTASK_CHARS = 200
 MAX_STAGES = 24
+
+_THINKING_BEGINS = re.compile(r"<(?:think|thinking|thought)>|\[THINK\]")
+_THINKING_ENDS = re.compile(r"</(?:think|thinking|thought)>|\[/THINK\]")
 
 Sentence = Annotated[str, Meta(max_length=MAX_SUBTASK_CHARS)]
 
@@ -70,8 +73,8 @@ def parse(text: str, keys: Sequence[str], coordinates: Coordinates) -> Reply:
 
 
 def _only_object(text: str) -> dict[str, Any]:
-    answer = text.rpartition("</think>")[2]  # Some chat templates supply the opening tag themselves.
-    if "<think>" in answer:
+    answer = _THINKING_ENDS.split(text)[-1]  # Some chat templates supply the opening tag themselves.
+    if _THINKING_BEGINS.search(answer):
         raise BadReply("the reply ends before its thinking does")
     opening, decoder = re.compile(r'\{\s*("|$)'), json.JSONDecoder()
     found, end = None, 0

@@ -1,5 +1,6 @@
 """The VLM Agent: each round reads one view, settles the ledger, and gives one command."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,12 +15,14 @@ from twoam.images import fitted, jpeg
 from twoam.messages import HINTS, Command, Point, check_text
 from twoam.steering import AgentView, Decision
 from twoam_agent import prompt
-from twoam_agent.client import BadReply, Busy, VlmClient
-from twoam_agent.dialect import Coordinates
+from twoam_agent.budget import Budget
+from twoam_agent.client import VlmClient
+from twoam_agent.dialect import Coordinates, usual_dialect
+from twoam_agent.errors import BadReply, Busy, CutShort, TooLong
 from twoam_agent.ledger import MISSES_BEFORE_RETRY, SIGHTINGS, Ledger
 from twoam_agent.memory import Memory, Store
 from twoam_agent.options import VlmOptions
-from twoam_agent.pictures import close_up
+from twoam_agent.pictures import close_up, grounding_side
 from twoam_agent.plan import Plan, kind_of
 from twoam_agent.reply import Reply, parse, schema
 
@@ -30,6 +33,8 @@ LEAD = 2
 CLOSE_UPS = (0.6, 0.8, 0.5, 0.7, 0.9)
 """Each further look gets another crop and size. The same prompt would only get the same mistake again."""
 KEYFRAME_SIDE = 336
+
+_log = logging.getLogger(__name__)
 
 
 def open_agent(options: Mapping[str, Any]) -> "VlmAgent":
@@ -42,8 +47,7 @@ class VlmAgent:
             check_text("--instruction", options.instruction)
         self.options = options
         self.client = VlmClient(options)
-        self.token_ratio = 1.0
-        """The most that the server has counted for each token that we estimated."""
+        self.budget = Budget(options.context_tokens, options.reply_tokens)
         self._store = None if options.memory is None else Store(Path(options.memory))
         self._memory: Memory | None = None
 
@@ -76,8 +80,10 @@ class VlmAgent:
 class _Round:
     def __init__(self, agent: VlmAgent, view: AgentView, memory: Memory) -> None:
         self._agent, self._options, self._view, self.memory = agent, agent.options, view, memory
-        self._coordinates = Coordinates(self._options.dialect, fitted(view.image, self._options.image_side))
-        self._picture = jpeg(view.image, self._options.image_side)
+        self._side = self._options.image_side or grounding_side(view.image)
+        dialect = self._options.dialect or usual_dialect(self._options.model)
+        self._coordinates = Coordinates(dialect, fitted(view.image, self._side))
+        self._picture = jpeg(view.image, self._side)
         self._command_keys = ("subtask", *(HINTS if self._options.hints else ()), "done")
 
     def run(self) -> Command | None:
@@ -164,7 +170,7 @@ class _Round:
             return first
         lead = {True: 1, False: -1, None: 0}[first]
         for fraction in CLOSE_UPS:
-            picture = jpeg(close_up(self._view.image, centre, fraction), round(self._options.image_side * fraction))
+            picture = jpeg(close_up(self._view.image, centre, fraction), round(self._side * fraction))
             lead += {True: 1, False: -1, None: 0}[getattr(self._ask((key,), picture), key)]
             if abs(lead) >= LEAD:
                 return lead > 0
@@ -185,17 +191,11 @@ class _Round:
         return Command(subtask, reply.grasp, reply.place, move)
 
     def _ask(self, keys: tuple[str, ...], picture: bytes, check: Callable[[Reply], None] = lambda _: None) -> Reply:
-        system = prompt.system(self._coordinates, self._options.hints)
         refusal: list[prompt.Part] = []
         for attempt in range(1, ATTEMPTS + 1):
-            parts = self._within_budget(system, [picture, prompt.question(self.memory.ledger, keys), *refusal])
             try:
-                completion = self._agent.client.complete(
-                    prompt.messages(system, parts), schema(keys, self._coordinates)
-                )
-                ratio = completion.prompt_tokens / prompt.tokens([system, *parts])
-                self._agent.token_ratio = max(self._agent.token_ratio, ratio)
-                reply = parse(completion.text, keys, self._coordinates)
+                text = self._complete([picture, prompt.question(self.memory.ledger, keys), *refusal], keys)
+                reply = parse(text, keys, self._coordinates)
                 check(reply)
                 return reply
             except BadReply as error:
@@ -206,19 +206,45 @@ class _Round:
                     time.sleep(BUSY_WAIT_S * attempt)
         raise TwoamError(f"no valid reply from the VLM in {ATTEMPTS} attempts. The last: {reason}")
 
-    def _within_budget(self, system: str, ending: list[prompt.Part]) -> list[prompt.Part]:
-        """The prompt, with as much of the log as fits. Some servers cut a long prompt without a word."""
+    def _complete(self, ending: list[prompt.Part], keys: tuple[str, ...]) -> str:
+        """The reply's text. The budget learns from each answer, and from each failure that is about length."""
+        client, budget = self._agent.client, self._agent.budget
         while True:
-            parts = [*prompt.past(self.memory), prompt.standing(self.memory, self._coordinates), "Now:", *ending]
-            needed = round(prompt.tokens([system, *parts]) * self._agent.token_ratio) + self._options.reply_tokens
-            if needed <= self._options.context_tokens:
+            parts = self._within_budget(ending)
+            reply_tokens = budget.reply_tokens(parts)
+            try:
+                completion = client.complete(prompt.messages(parts), schema(keys, self._coordinates), reply_tokens)
+            except TooLong as error:
+                if not budget.shrink(parts):
+                    raise
+                _log.warning("twoam-agent: prompts have fewer pictures from now on, because %s", error)
+            except CutShort:
+                budget.make_room()
+                raise BadReply(
+                    f"the reply was cut short at {reply_tokens} tokens. If the model thinks first, turn that off with "
+                    "--vlm-extra, or raise --reply-tokens and --context-tokens"
+                ) from None
+            else:
+                budget.counted(parts, completion.prompt_tokens)
+                return completion.text
+
+    def _within_budget(self, ending: list[prompt.Part]) -> list[prompt.Part]:
+        """The prompt, with as much of the past as fits. Some servers cut a long prompt without a word."""
+        budget, shown = self._agent.budget, self.memory
+        system = prompt.system(shown.instruction, self._coordinates, self._options.hints)
+        while True:
+            parts = [system, *prompt.past(shown), prompt.standing(shown, self._coordinates), "Now:", *ending]
+            if budget.fits(parts):
                 return parts
-            if not self.memory.log:
+            if shown.log:
+                shown = self.memory = self.memory.halved()
+            elif shown.opening is not None:
+                shown = replace(shown, opening=None)
+            else:
                 raise TwoamError(
-                    f"the prompt and reply need about {needed} tokens, and --context-tokens is "
-                    f"{self._options.context_tokens}. Raise it along with the server's context, or lower --image-side"
+                    f"the prompt and reply need about {budget.needed(parts)} tokens, and --context-tokens is "
+                    f"{budget.context_tokens}. Raise it along with the server's context, or lower --image-side"
                 )
-            self.memory = self.memory.halved()
 
     def _keyframe(self) -> bytes:
-        return jpeg(self._view.image, min(KEYFRAME_SIDE, self._options.image_side))
+        return jpeg(self._view.image, min(KEYFRAME_SIDE, self._side))

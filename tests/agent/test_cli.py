@@ -89,7 +89,7 @@ def test_probe_turns_a_phone_picture_upright(server, picture, capsys):
     server.replies({"done": True})
     assert main(["--vlm", server.url, "--probe", "phone.JPG"]) == 0
     assert json.loads(capsys.readouterr().out) == {"done": True}
-    assert server.requests[0].pictures[0].shape == (1024, 512, 3)
+    assert server.requests[0].pictures[0].shape == (1472, 736, 3)
 
 
 def test_probe_fails_without_a_valid_reply(server, picture, capsys, tmp_path):

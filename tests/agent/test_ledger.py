@@ -7,7 +7,7 @@ from support.table import PLATE, Table
 from support.vlm import Oracle
 from twoam import Command
 from twoam.steering import Correction, Count
-from twoam_agent.client import BadReply
+from twoam_agent.errors import BadReply
 from twoam_agent.plan import Plan
 
 PICK, PLACE = "pick up the bowl", "place the bowl on the plate"

@@ -11,8 +11,8 @@ from support.table import Table
 from support.vlm import MALFORMED, Oracle
 from twoam import Command, TwoamError
 from twoam.steering import AgentView
-from twoam_agent.client import BadReply
 from twoam_agent.dialect import Coordinates
+from twoam_agent.errors import BadReply
 from twoam_agent.reply import Reply, parse, schema
 
 KEYS = Reply.__struct_fields__
@@ -29,6 +29,8 @@ PLAIN = json.dumps(FIVE_KEYS)
         f"Sure! In {{braces}}, as asked: {PLAIN} Anything else?",
         f'<think>Maybe {{"done": true}}, or {{"grasp": [1,</think>\n{PLAIN}',
         f'so {{"done": true}} is wrong</think>{PLAIN}',
+        f'<thought>Not {{"done": true}}.</thought>{PLAIN}',
+        f'[THINK]Not {{"done": true}}.[/THINK]{PLAIN}',
         f"{PLAIN}\n```{PLAIN}```",
         '{"grasp": [412.0, 655], "why": "it is nearest", "subtask": " pick up\\nthe {bowl}", "done": false}',
     ],
@@ -45,6 +47,7 @@ def test_wrapped_replies_are_read(text):
         (PLAIN[:-1], "cut short"),
         (PLAIN + " No, rather {", "cut short"),
         (f"<think>{PLAIN}", "thinking"),
+        (f"[THINK]{PLAIN}", "thinking"),
         (PLAIN + '{"done": true}', "two different"),
         ('{"grasp": [NaN, 5]}', "out of range"),
         ('{"grasp": [1e999, 5]}', "out of range"),
@@ -109,6 +112,29 @@ def test_each_dialect_lands_on_an_off_diagonal_target(server, open_agent, dialec
     assert {"qwen": "[x, y]", "gemini": "[y, x]", "pixels": "500 x 300"}[dialect] in server.requests[0].text
     coordinates = Coordinates(dialect, (500, 300))
     assert coordinates.read("grasp", coordinates.write((800, 200))) == (800, 200)
+
+
+@pytest.mark.parametrize(
+    ("options", "point"),
+    [
+        ({"model": "models/gemini-robotics-er-1.5-preview"}, (20, 40)),
+        ({"model": "Qwen/Qwen2.5-VL-7B-Instruct"}, (625, 416.7)),
+        ({"model": "qwen2.5vl:7b"}, (625, 416.7)),
+        ({"model": "qwen3-vl:4b"}, (40, 20)),
+        ({"model": "gemini-2.5-flash", "dialect": "qwen"}, (40, 20)),
+    ],
+)
+def test_a_model_is_read_in_its_own_dialect_unless_another_is_given(server, open_agent, options, point):
+    server.replies({"grasp": [40, 20]})
+    assert open_agent(**options).decide(Table().view()).command.grasp == point
+
+
+@pytest.mark.parametrize("shape", [(256, 256), (480, 640), (720, 1280), (1920, 1080)])
+def test_qwen_gets_1024_tokens_to_point_with_from_any_camera(server, open_agent, shape):
+    server.replies({"subtask": "go"})
+    open_agent(image_side=None).decide(AgentView("e", 0, "go", np.zeros((*shape, 3), np.uint8), Table().view().state))
+    rows, columns = np.round(np.array(server.requests[0].pictures[-1].shape[:2]) / 32)  # As Qwen3-VL resizes.
+    assert 1024 <= rows * columns < 1100
 
 
 @pytest.mark.parametrize("bad", [*MALFORMED, '{"subtask": null, "done": false}', '{"grasp": [5, 2000], "seen": true}'])

@@ -201,7 +201,7 @@ FAULTS = {
     "replies are truncated, fenced or wrapped": [
         Removal(
             f"{AGENT}reply.py",
-            'text.rpartition("</think>")[2]',
+            "_THINKING_ENDS.split(text)[-1]",
             "text",
             "agent/test_reply.py::test_wrapped_replies_are_read",
         ),
@@ -436,9 +436,15 @@ FAULTS = {
     ],
     "the prompt is silently cut": [
         Removal(
-            f"{AGENT}vlm.py",
-            "if needed <= self._options.context_tokens",
-            "if True",
+            f"{AGENT}budget.py",
+            "max(tokens, self._least_picture_tokens)",
+            "tokens",
+            "agent/test_servers.py::test_a_server_that_charges_the_same_for_any_picture_gets_prompts_that_fit",
+        ),
+        Removal(
+            f"{AGENT}budget.py",
+            "self.needed(prompt) <= self.context_tokens",
+            "True",
             "agent/test_memory.py::test_500_rounds_stay_in_budget_and_keep_their_counts",
         ),
     ],

@@ -23,8 +23,9 @@ class Raw(NamedTuple):
     headers: tuple = ()
 
 
-def completion(content, finish_reason="stop", **more):
-    choice = {"index": 0, "message": {"role": "assistant", "content": content}, "finish_reason": finish_reason}
+def completion(content, finish_reason="stop", message=(), **more):
+    message = {"role": "assistant", "content": content, **dict(message)}
+    choice = {"index": 0, "message": message, "finish_reason": finish_reason}
     return Raw(200, json.dumps({"choices": [choice], **more}))
 
 
@@ -54,7 +55,7 @@ class Request(NamedTuple):
 
     @property
     def keys(self):
-        return list(self.schema["properties"])
+        return re.findall(r"Keys: (.*)", self.text)[-1].split(", ")
 
 
 class MockVlm(ThreadingHTTPServer):
