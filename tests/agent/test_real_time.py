@@ -90,6 +90,16 @@ def test_a_repetition_that_the_operator_does_between_two_rounds_counts(table_rig
     assert (rig.finish(), table.returns) == (Count(2, 2), 2)
 
 
+def test_a_repetition_counts_when_the_operator_ends_what_the_agent_has_not_yet_seen_begin(table_rig):
+    rig = table_rig(table := Table(times=2), 5)
+    rig.loop.run(lambda _: table.look().held)
+    rig.run(2)
+    rig.override = Command("place", place=PLATE)
+    rig.loop.run(lambda _: table.returns == 1)
+    rig.override = None
+    assert (rig.finish(), table.returns) == (Count(2, 2), 2)
+
+
 @pytest.mark.parametrize("move", [{"grasp": ELSEWHERE}, {"place": ELSEWHERE}], ids=["no bowl", "not to the plate"])
 def test_another_move_by_the_operator_does_not_count(table_rig, move):
     rig = table_rig(table := Table(times=2), 1)

@@ -61,7 +61,8 @@ class Steering(Message, frozen=True):
     def watching(self, hand: Array | None, tick: int, overruled: bool) -> "Steering":
         """Called on every tick. `hand` is None while the arm is stopped."""
         carry = self.carry if hand is None else self.carry.after(hand, tick)
-        must_show = self.must_show or (overruled and carry.lifted != self.carry.lifted)
+        shown_lifted = self.overruled and self.carry.lifted  # An operator may take over in the middle of a move.
+        must_show = self.must_show or (overruled and carry.lifted != shown_lifted)
         steering = replace(self, overruled=overruled, carry=carry, must_show=must_show)
         if hand is None or (self.overruled and not overruled):
             return replace(steering, outdated=True, pending=self.pending and replace(self.pending, outdated=True))
