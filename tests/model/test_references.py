@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from support.shared import DATA
-from twoam import Command, Observation, TwoamError
-from twoam.bundle import Bundle
+from support.vla import errors_against_cases
+from twoam import Command
 from twoam.codec import Codec
 from twoam_model.sources import open_checkpoint
-from twoam_runtime import Policy
 
 FOLDER = DATA / "families"
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason=f"{FOLDER} is not here")
@@ -29,21 +28,8 @@ TOLERANCE = 5e-4
 def test_the_references_actions(exported, name, engine):
     options = [word.format(FOLDER / name) for word in OPTIONS[name].split()]
     bundle = exported("--ckpt", FOLDER / name, *options, "--engine", engine, "--device", "cpu", "--samples", 1)
-    scale, cases = np.array(Bundle.open(bundle).manifest.spec.action_stats.scale), np.load(FOLDER / name / "cases.npz")
-    cameras = {key.rpartition(".")[2]: cases[key] for key in cases if key.startswith("observation.")}
-    with Policy.load(bundle) as policy:
-        assert policy.contract.cameras == tuple(cameras)
-        for index, task in enumerate(map(str, cases["task"])):
-            seen = Observation(
-                images={name: views[index] for name, views in cameras.items()}, state=cases["state"][index]
-            )
-            if cases["input_ids"][index, -1] >= 0:  # The reference has cut this text.
-                with pytest.raises(TwoamError, match="too long"):
-                    policy.predict(seen, task)
-                continue
-            error = np.abs(policy.predict(seen, task, cases["noise"][index]).actions - cases["actions"][index]) / scale
-            print(f"{name} on {engine}, case {index}: {error.max():.1e}")
-            assert error.max() < TOLERANCE
+    errors = errors_against_cases(bundle, FOLDER / name)
+    assert len(errors) >= 2 and max(errors) < TOLERANCE
 
 
 def test_a_sentencepiece_model_gives_openpis_ids():

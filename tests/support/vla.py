@@ -11,14 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
 from support.vla_network import PADDED, SMOL_BACKBONE, Network
-from twoam import Observation
+from twoam import Observation, TwoamError
+from twoam.bundle import Bundle
 from twoam_model.synthetic import small_tokenizer
+from twoam_runtime import Policy
 
 MARKERS = ("<bos>", "<fake_token_around_image>", "<global-img>")
 TOKENIZER = Tokenizer.from_str(small_tokenizer(MARKERS, "Task State Action"))
@@ -176,6 +179,28 @@ def openpi(folder, config, *, cameras, action_dim, horizon, deltas=0, state_in_p
 
     options = ["--ckpt", str(folder), "--openpi-config", config, "--tokenizer", str(folder / "tokenizer")]
     return Saved(folder, options, cameras, *stats, actions)
+
+
+def errors_against_cases(bundle, folder):
+    """For each case that a reference left in `folder`, the worst action's error in units of the normalisation's scale.
+
+    A case whose text the reference cut short must be refused, and has no entry.
+    """
+    scale, cases = np.array(Bundle.open(bundle).manifest.spec.action_stats.scale), np.load(folder / "cases.npz")
+    cameras, errors = {key.rpartition(".")[2]: cases[key] for key in cases if key.startswith("observation.")}, []
+    with Policy.load(bundle) as policy:
+        for index, task in enumerate(map(str, cases["task"])):
+            seen = Observation(
+                images={name: views[index] for name, views in cameras.items()}, state=cases["state"][index]
+            )
+            if "input_ids" in cases and cases["input_ids"][index, -1] >= 0:
+                with pytest.raises(TwoamError, match="too long"):
+                    policy.predict(seen, task)
+                continue
+            actions = policy.predict(seen, task, cases["noise"][index]).actions
+            errors.append((np.abs(actions - cases["actions"][index]) / scale).max())
+    print(f"{folder.name}: {', '.join(f'{error:.1e}' for error in errors)}")
+    return errors
 
 
 def _write(path, content):
