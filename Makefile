@@ -46,7 +46,7 @@ test-lerobot: .cache/lerobot-0.3.3 .cache/lerobot-0.4.4
 	$(PYTEST) -m slow tests/train/test_lerobot.py
 
 test-families: .cache/lerobot-0.7.1
-	$(PYTEST) -m slow -s tests/model -k "not full_size"
+	$(PYTEST) -m slow -s tests/model tests/engines/test_families.py -k "not full_size"
 
 test-smolvla: .cache/lerobot-0.7.1
 	$(PYTEST) -m slow -s tests/model/test_real_lerobot.py -k full_size

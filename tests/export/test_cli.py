@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -84,19 +85,32 @@ def test_a_bad_checkpoint_gets_one_clear_line_and_leaves_nothing(tmp_path, monke
 
 
 def test_only_a_bundle_is_ever_replaced(tmp_path, capsys):
-    arguments = [
-        "--ckpt",
-        str(STORED / "version-1.pt"),
-        "--engine",
-        "torch",
-        "--samples",
-        "1",
-        "--out",
-        str(tmp_path / "b"),
-    ]
-    assert main(arguments) == 0
-    assert main(arguments) == 0
+    assert export_micro(tmp_path / "b") == 0
+    assert export_micro(tmp_path / "b") == 0
     (tmp_path / "b" / "notes.txt").write_text("mine")
-    assert main(arguments) == 1
+    assert export_micro(tmp_path / "b") == 1
     assert "notes.txt is no part of a bundle" in capsys.readouterr().err
     assert (tmp_path / "b" / "notes.txt").read_text() == "mine"
+
+
+def export_micro(out):
+    return main(["--ckpt", str(STORED / "version-1.pt"), "--engine", "torch", "--samples", "1", "--out", str(out)])
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_an_export_to_a_link_fills_what_it_points_to(tmp_path, exists):
+    if exists:
+        shutil.copytree(STORED / "version-1.twoam", tmp_path / "disk")
+    (tmp_path / "link").symlink_to("disk")
+    assert export_micro(tmp_path / "link") == 0
+    assert (tmp_path / "link").is_symlink() and Bundle.open(tmp_path / "disk").manifest.engine == "torch"
+
+
+def test_an_export_to_a_mount_point_keeps_the_folder_and_replaces_its_files(tmp_path, monkeypatch):
+    out = shutil.copytree(STORED / "version-1.twoam", tmp_path / "volume")
+    (out / "lost+found").mkdir()
+    monkeypatch.setattr(os.path, "ismount", lambda path: path == out)
+    folder = out.stat().st_ino
+    assert export_micro(out) == 0
+    assert out.stat().st_ino == folder
+    assert {path.name for path in out.iterdir()} == {"manifest.json", "lost+found", *Bundle.open(out).manifest.files}

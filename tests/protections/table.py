@@ -434,6 +434,28 @@ FAULTS = {
             "control/test_lifetimes.py::test_no_command_from_before_the_operator_stepped_in_is_followed_after",
         ),
     ],
+    "a bundle changes under its policy": [
+        Removal(
+            f"{RUNTIME}policy/local.py",
+            "self._files.check()  # A write may have begun meanwhile.",
+            "pass",
+            "engines/test_in_use.py::test_a_write_during_a_call_fails_that_call",
+        ),
+        Removal(
+            f"{RUNTIME}policy/local.py",
+            "if os.getpid() != self._process",
+            "if False",
+            "engines/test_in_use.py::test_a_forked_worker_is_told_to_load_its_own_and_the_parent_goes_on",
+        ),
+    ],
+    "an imported checkpoint drives the wrong kind of action": [
+        Removal(
+            "model/twoam_model/prefix_lm/description.py",
+            'part.mode == "velocity"',
+            "False",
+            "model/test_imports.py::test_what_is_missing_or_not_understood_is_named[are positions]",
+        ),
+    ],
     "the prompt is silently cut": [
         Removal(
             f"{AGENT}budget.py",

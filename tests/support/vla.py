@@ -116,7 +116,7 @@ def lerobot(
     keys |= {f"observation.images.{name}.mean": np.full((3, 1, 1), 0.5, np.float32) for name in cameras}
     save_file({key: torch.from_numpy(row) for key, row in keys.items()}, folder / "policy_statistics.safetensors")
     normalise = {"eps": 1e-8, "norm_map": {"VISUAL": "IDENTITY", "STATE": mode, "ACTION": mode}}
-    renames = {f"observation.images.{a}": f"observation.images.{b}" for a, b in zip(cameras, slots or (), strict=True)}
+    renames = {f"observation.images.{a}": f"observation.images.{b}" for a, b in zip(cameras, slots or (), strict=False)}
     names = [*(f"joint_{index}.pos" for index in range(action_dim - 1)), "Gripper.pos"]
     before = {
         "rename_observations_processor": {"rename_map": renames},

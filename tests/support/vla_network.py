@@ -112,9 +112,7 @@ class Network(nn.Module):
             rows, real, blocks = [*rows, self.ends["state_proj"](state)[None]], [*real, True], [*blocks, 1]
         prefix, real, cache = torch.cat(rows)[None], torch.tensor(real), DynamicCache()
         places = real.cumsum(0)[None] - 1
-        self.language(
-            inputs_embeds=prefix, attention_mask=_mask(real, blocks), position_ids=places, past_key_values=cache
-        )
+        self.language(inputs_embeds=prefix, attention_mask=_mask(real, blocks), position_ids=places, cache=cache)
         for step in range(steps):
             noise = noise - self._velocity(noise, 1 - step / steps, state, cache, real) / steps
         return noise
@@ -147,7 +145,7 @@ class Network(nn.Module):
                 past = DynamicCache()
                 past.update(read.keys, read.values, index)
                 turn = self.expert.rotary_emb(x, own + real.sum())
-                mixed = layer.self_attn(normed, position_embeddings=turn, attention_mask=mask, past_key_values=past)[0]
+                mixed = layer.self_attn(normed, position_embeddings=turn, attention_mask=mask, cache=past)[0]
             x = x + gate * mixed
             normed, gate = norm(layer.post_attention_layernorm, x)
             x = x + gate * layer.mlp(normed)
