@@ -21,7 +21,7 @@ VERSION = 2
 METADATA_NAME = "twoam"
 STEP_TOPIC = "/step"
 EXACT_PREFIX = "/policy/"
-_OWN_TOPICS = ("step", "hints", "pose", "target", "chunk", "log", "joints")
+_OWN_TOPICS = ("step", "hints", "pose", "target", "chunk", "log")
 _DTYPES = {name: np.dtype(name) for name in ("|u1", "<f4", "<f8", "<i4", "<i8")}
 
 
