@@ -34,6 +34,14 @@ def test_a_report_has_every_stage_its_peers_and_its_conditions(tmp_path, capsys,
     assert result["resident_gb"]["twoam"] > 0.01 and result["reuse_difference"] < 1e-6
 
 
+def test_an_imported_family_is_timed_without_a_stock_baseline(exported, capsys, monkeypatch):
+    monkeypatch.setattr("twoam_bench.transport.measure", lambda _: {})
+    bundle = exported("--ckpt", "random:tiny-pi05", "--embodiment", "droid", "--engine", "torch", "--samples", 1)
+    assert main(["--bundle", str(bundle), "--calls", "2"]) == 0
+    printed = capsys.readouterr()
+    assert latency.NEW_COMMAND in printed.out and "15 Hz" in printed.out and "has no pi model" in printed.err
+
+
 def test_check_fails_when_the_rate_does_not_hold(monkeypatch, capsys):
     slow = latency.Measurements(ms={latency.WHOLE: [90.0] * 9 + [900.0], latency.NEW_COMMAND: [30.0]})
     monkeypatch.setattr(latency, "measure", lambda *_: slow)
