@@ -1,6 +1,8 @@
 """The GStreamer reader, against GStreamer's own test source."""
 
 import itertools
+import subprocess
+import sys
 import time
 
 import pytest
@@ -58,6 +60,11 @@ def test_a_frame_that_is_flagged_corrupt_is_skipped(monkeypatch):
     monkeypatch.setattr(Gst, "parse_launch_full", parse_and_spoil)
     open_camera(pipeline=f"videotestsrc is-live=true ! {CAPS}").close()
     assert next(count) > 10
+
+
+def test_a_realsense_error_is_still_an_exception_once_gstreamer_is_loaded():
+    code = "from twoam_runtime.cameras import csi, realsense; realsense.rs.frame_queue(1).wait_for_frame(1)"
+    assert "RuntimeError" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
 
 
 def test_delay_inside_the_pipeline_counts_towards_a_frames_age():

@@ -183,6 +183,7 @@ def test_a_droid_policy_that_heads_out_of_the_box_and_the_range_is_kept_in_both(
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 @pytest.mark.skipif(not PI05_DROID.is_dir(), reason="openpi's test checkpoint is not in ../shared")
 @pytest.mark.parametrize("rig", ["joints"], indirect=True)
 def test_the_pi05_droid_bundle_drives_the_arm_for_a_minute_within_every_limit(rig, simulator):

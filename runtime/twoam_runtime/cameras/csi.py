@@ -1,5 +1,6 @@
 """A Jetson's CSI camera, or any other live GStreamer pipeline."""
 
+import ctypes
 import time
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
@@ -18,6 +19,9 @@ from twoam_runtime.cameras.stream import (
     SensorSettings,
     StreamCamera,
 )
+
+# GStreamer brings libunwind. Unless GCC's unwinder comes first, any C++ exception in librealsense aborts the process.
+ctypes.CDLL("libgcc_s.so.1", ctypes.RTLD_GLOBAL)
 
 try:
     import gi
