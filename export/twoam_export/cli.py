@@ -11,6 +11,7 @@ import click
 
 from twoam.bundle import Bundle, Precision
 from twoam.cli import POSITIVE, command, say
+from twoam.config import parse_change
 from twoam_runtime.cli.options import ENGINE, parse_sm
 from twoam_runtime.engines import gpu
 
@@ -27,12 +28,13 @@ PRECISION = click.Choice(["auto", *get_args(Precision)])
 @click.option("--gpu", "sm", type=parse_sm, metavar="NAME", help=f"another GPU: {', '.join(gpu.SM_OF)}, or e.g. sm89")
 @click.option("--calibrate", type=Path, metavar="FILE", help="real samples: a recording, or an .npz from twoam-train")
 @click.option("--samples", type=POSITIVE, metavar="N", help="calibrate on N, gate on N more (default: 8; 2 for a 4B)")
-@click.option("--embodiment", metavar="NAME|FILE", help="π0, π0.5, SmolVLA: its robot: libero, droid, so101 or a TOML")
+@click.option("--embodiment", metavar="NAME|FILE", help="an imported model's robot: libero, droid, so101 or a TOML")
 @click.option("--tokenizer", metavar="DIR_OR_ID", help="π0, π0.5, SmolVLA: a tokenizer, in place of the one it names")
 @click.option("--openpi-config", metavar="NAME|FILE", help="openpi: its training config, such as pi05_droid, or a TOML")
 @click.option("--lerobot-version", metavar="X.Y", help="π0, π0.5: the LeRobot that trained it, if older than 0.5.1")
 @click.option("--backbone", metavar="DIR_OR_ID", help="StarVLA, SmolVLA: a backbone's config, in place of its own")
 @click.option("--conventions", type=click.Choice(["libero", "raw"]), help="StarVLA: how to read its images and actions")
+@click.option("--starvla", multiple=True, metavar="KEY=VALUE", help="StarVLA: what its files leave open; repeatable")
 def main(
     ckpt: str,
     out: Path,
@@ -43,6 +45,7 @@ def main(
     calibrate: Path | None,
     samples: int | None,
     embodiment: str | None,
+    starvla: tuple[str, ...],
     **options: Any,
 ) -> None:
     """Export a checkpoint as a bundle, if its graphs match the PyTorch model."""
@@ -58,6 +61,7 @@ def main(
     from twoam_model.sources import open_checkpoint
 
     check_destination(out)
+    options["starvla"] = dict(map(parse_change, starvla)) or None
     checkpoint = open_checkpoint(ckpt, embodiment=None if embodiment is None else load(embodiment), **options)
     contract = checkpoint.spec.contract
     say(f"It takes {', '.join(contract.cameras)}. Its {contract.horizon} actions are {in_words(contract.action)}.")

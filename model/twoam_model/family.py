@@ -31,6 +31,7 @@ class Options:
     tokenizer: str | None = None
     openpi_config: str | None = None
     lerobot_version: str | None = None
+    starvla: dict[str, Any] | None = None
 
     def allow(self, owner: str, *names: str) -> None:
         """Refuse any other option, which would otherwise be ignored."""

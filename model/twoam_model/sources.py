@@ -10,6 +10,7 @@ from twoam.config import suggest
 from twoam.errors import InputError
 from twoam_model import unsupported
 from twoam_model.checkpoint import FORMAT, STARTER, Checkpoint
+from twoam_model.families.qwen_flow.starvla import run as starvla
 from twoam_model.families.registry import FAMILIES
 from twoam_model.family import Options
 from twoam_model.weights import read_file
@@ -18,7 +19,7 @@ _POLICY = "model.safetensors"
 _POLICY_FOLDERS = (".", "pretrained_model", "checkpoints/last/pretrained_model")
 """Where LeRobot and openpi keep it: in a policy's folder, in one step's, and in a whole run's."""
 _BESIDE_POLICY = ["config.json", "policy_*", "tokenizer/*", "assets/*.json", "metadata.pt", "adapter_config.json"]
-_OTHER_FILES = ["*.pt", "*.safetensors", "config.yaml", "dataset_statistics.json"]
+_OTHER_FILES = ["*.pt", "*.safetensors", *starvla.FILES]
 
 
 def open_checkpoint(
@@ -60,7 +61,15 @@ def _file(name: str) -> Path:
         return policies[0]
     unsupported.check_folder(folder)
     folder = hub.folder(name, _OTHER_FILES)
-    patterns = ("*.pt", "checkpoints/*.pt", "checkpoints/*.safetensors", f"checkpoints/*/pretrained_model/{_POLICY}")
+    if newest := starvla.newest_checkpoint(folder):
+        return newest
+    patterns = (
+        "*.pt",
+        "steps_*.safetensors",
+        "checkpoints/*.pt",
+        "checkpoints/*.safetensors",
+        f"checkpoints/*/pretrained_model/{_POLICY}",
+    )
     files = sorted(file for pattern in patterns for file in folder.glob(pattern))
     if len(files) != 1:
         raise InputError(f"{name} holds {len(files)} checkpoints, so name one file: {', '.join(map(str, files))}")

@@ -6,23 +6,27 @@ import math
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-import yaml
+from msgspec.structs import replace
+from tokenizers import Tokenizer
 
 from support import qwen
-from twoam import Command, TwoamError
+from support.starvla import HIGH, LOW, STATE, VARIANTS, edit, starvla_actions, statistics, write_run
+from twoam import Command, Observation, TwoamError
 from twoam.codec import Codec
-from twoam.libero import BINARY_DELTAS
+from twoam.embodiment import Embodiment, Gripper, Joints
+from twoam.libero import BINARY_DELTAS, LIBERO
+from twoam_export.cli import main as export
+from twoam_model.families.qwen_flow import stages as qwen_stages
 from twoam_model.families.qwen_flow.model import Inputs
 from twoam_model.sources import open_checkpoint
+from twoam_runtime import Policy
 
-TEXT_WIDTH = 96
-LOW, HIGH = [-0.9, -0.8, -0.7, -0.1, 0.2, -0.3, 0.0], [0.5, 0.8, 0.9, 0.3, 0.2, 0.1, 1.0]
-VARIANTS = {
-    "QwenGR00T": {"blocks": 3, "width": 96, "head_dim": 48, "steps": 10, "horizon": 5, "context": TEXT_WIDTH},
-    "QwenPI": {"blocks": 4, "width": 96, "head_dim": 32, "steps": 3, "horizon": 16, "context": TEXT_WIDTH},
-    "QwenPI_v3": {"blocks": 3, "width": 48, "head_dim": 16, "steps": 7, "horizon": 9, "context": 48},
-}
+VIEWS = np.random.default_rng(0).integers(0, 256, (2, 64, 96, 3), dtype=np.uint8)
+LIBERO_STATE = np.array([-0.2, 0.1, 0.9, 3.1, 0.05, -0.3, 0.03, -0.03])
+ARM = Embodiment(
+    cameras=("top",), state=(Joints(count=7), Gripper()), action=(Joints(count=6), Gripper(open=1.0, closed=0.0))
+)
+SETTLED = {"transformers": 4, "attention": "interleaved"}
 
 
 @pytest.fixture(scope="module")
@@ -31,99 +35,25 @@ def backbone(tmp_path_factory):
     return folder, qwen.publish(folder)
 
 
-def head_weights(name, blocks, width, context, **_):
-    linears = {"action_encoder.layer1": (width, 7), "action_encoder.layer2": (width, 2 * width)}
-    linears |= {"action_encoder.layer3": (width, width), "state_encoder.layer1": (8, 7)}
-    linears |= {"action_decoder.layer1": (40, 24 if name == "QwenGR00T" else width), "action_decoder.layer2": (7, 40)}
-    linears |= {"model.proj_out_1": (2 * width, width), "model.proj_out_2": (24, width)}
-    linears |= {f"model.timestep_encoder.timestep_embedder.linear_{i}": (width, n) for i, n in [(1, 256), (2, width)]}
-    for index in range(blocks):
-        source = width if index % 2 and name != "QwenPI_v3" else context
-        block = {"norm1.linear": (2 * width, width), "attn1.to_q": (width, width), "attn1.to_out.0": (width, width)}
-        block |= {"attn1.to_k": (width, source), "attn1.to_v": (width, source)}
-        block |= {"ff.net.0.proj": (4 * width, width), "ff.net.2": (width, 4 * width)}
-        linears |= {f"model.transformer_blocks.{index}.{key}": shape for key, shape in block.items()}
-    linears = {f"action_model.{key}": shape for key, shape in linears.items()}
-    for index in range(blocks if name == "QwenPI_v3" else 0):
-        linears |= {f"project_layers.{index}.0": (TEXT_WIDTH,), f"project_layers.{index}.1": (width, TEXT_WIDTH)}
-    weights = {f"{key}.weight": torch.randn(shape) / shape[-1] ** 0.5 for key, shape in linears.items()}
-    weights |= {f"{key}.bias": 0.1 * torch.randn(shape[0]) for key, shape in linears.items()}
-    return weights | {
-        f"action_model.{key}.weight": torch.randn(20, width) for key in ("future_tokens", "position_embedding")
-    }
-
-
-def write_run(folder, backbone, name, **data):
+def check_against_starvla(checkpoint, backbone, name, weights, version=4, state=None, **more):
     sizes = VARIANTS[name]
-    torch.manual_seed(1)
-    weights = head_weights(name, **sizes)
-    weights |= {f"qwen_vl_interface.model.{key}": value for key, value in backbone[1].state_dict().items()}
-    (folder / "checkpoints").mkdir()
-    torch.save(weights, folder / "checkpoints" / "steps_5_pytorch_model.pt")
-    head = {"action_horizon": sizes["horizon"], "num_inference_timesteps": sizes["steps"]}
-    head["diffusion_model_cfg"] = {"attention_head_dim": sizes["head_dim"], "num_layers": 36}
-    framework = {"name": name, "qwenvl": {"base_vlm": str(backbone[0])}, "action_model": head}
-    settings = {"framework": framework, "datasets": {"vla_data": {"obs_image_size": [96, 64], **data}}}
-    (folder / "config.yaml").write_bytes(yaml.dump(settings).replace("\n", "\r\n").encode("utf-8-sig"))
-    (folder / "dataset_statistics.json").write_text(json.dumps({"franka": {"action": {"min": LOW, "max": HIGH}}}))
-    return weights
-
-
-def starvla_actions(name, weights, hidden, actions, blocks, width, head_dim, steps, horizon, **_):
-    def linear(key, x):
-        key = key if key.startswith("project") else f"action_model.{key}"
-        return F.linear(x, weights[f"{key}.weight"], weights[f"{key}.bias"])
-
-    def heads(x):
-        return x.unflatten(-1, (-1, head_dim)).transpose(1, 2)
-
-    contexts = [hidden[-1]] * blocks if name == "QwenGR00T" else hidden[-blocks:]
-    for index in range(blocks if name == "QwenPI_v3" else 0):
-        norm = (weights[f"project_layers.{index}.0.{kind}"] for kind in ("weight", "bias"))
-        contexts[index] = linear(f"project_layers.{index}.1", F.layer_norm(contexts[index], [TEXT_WIDTH], *norm))
-    for step in range(steps):
-        t = int(step / steps * 1000)
-        slow = t * torch.exp(-torch.arange(width // 2) * math.log(10_000) / (width // 2))
-        fast = t * torch.exp(-torch.arange(128) * math.log(10_000) / 127)
-        embedder = "model.timestep_encoder.timestep_embedder.linear_"
-        time = F.silu(linear(f"{embedder}2", F.silu(linear(f"{embedder}1", torch.cat([fast.cos(), fast.sin()])))))
-        x = torch.cat(
-            [linear("action_encoder.layer1", actions), torch.cat([slow.sin(), slow.cos()]).expand(1, horizon, -1)], -1
-        )
-        x = linear("action_encoder.layer3", F.silu(linear("action_encoder.layer2", x)))
-        x = x + weights["action_model.position_embedding.weight"][:horizon]
-        x = torch.cat([weights["action_model.future_tokens.weight"][None], x], dim=1)
-        for index in range(blocks):
-            block = f"model.transformer_blocks.{index}."
-            scale, shift = linear(f"{block}norm1.linear", time).chunk(2)
-            normed = F.layer_norm(x, [width]) * (1 + scale) + shift
-            source = normed if index % 2 and name != "QwenPI_v3" else contexts[index]
-            q, k, v = (
-                heads(linear(f"{block}attn1.to_{n}", y)) for n, y in zip("qkv", (normed, source, source), strict=True)
-            )
-            x = x + linear(f"{block}attn1.to_out.0", F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
-            widened = linear(f"{block}ff.net.0.proj", F.layer_norm(x, [width]))
-            x = x + linear(f"{block}ff.net.2", F.gelu(widened, approximate="tanh"))
-        if name == "QwenGR00T":
-            shift, scale = linear("model.proj_out_1", time).chunk(2)
-            x = linear("model.proj_out_2", F.layer_norm(x, [width], eps=1e-6) * (1 + scale) + shift)
-        actions = (
-            actions + linear("action_decoder.layer2", linear("action_decoder.layer1", x).relu())[:, -horizon:] / steps
-        )
-    return actions
-
-
-@pytest.mark.parametrize("name", VARIANTS)
-def test_other_sizes_steps_and_heads_import(tmp_path, backbone, name):
-    weights, sizes = write_run(tmp_path, backbone, name), VARIANTS[name]
-    checkpoint = open_checkpoint(str(tmp_path), "raw")
-    assert checkpoint.spec.contract.image_size == (64, 96)
-    views = np.random.default_rng(0).integers(0, 256, (2, 64, 96, 3), dtype=np.uint8)
     ids, noise = checkpoint.prompt.encode(Command("pick up the bowl")), torch.randn(1, sizes["horizon"], 7)
-    hidden = qwen.hidden_states(backbone[1], views, [*checkpoint.prompt.view_ids, *ids])
-    inputs = Inputs(torch.tensor(views)[None], torch.tensor([ids + [7] * 4]), torch.tensor([len(ids)]), None)
-    actual = checkpoint.model().requires_grad_(False).predict(inputs, noise)
-    torch.testing.assert_close(actual, starvla_actions(name, weights, hidden, noise, **sizes), atol=1e-4, rtol=0)
+    hidden = qwen.hidden_states(backbone[1], VIEWS, [*checkpoint.prompt.view_ids, *ids], version)
+    ours = None if state is None else torch.tensor(Codec(checkpoint.spec).encode_state(LIBERO_STATE))[None]
+    inputs = Inputs(torch.tensor(VIEWS)[None], torch.tensor([ids + [7] * 4]), torch.tensor([len(ids)]), ours)
+    expected = starvla_actions(name, weights, hidden, noise, **sizes, state=state, **more)
+    torch.testing.assert_close(
+        checkpoint.model().requires_grad_(False).predict(inputs, noise), expected, atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("version", [4, 5])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_other_sizes_steps_and_heads_import(tmp_path, backbone, name, version):
+    weights = write_run(tmp_path, backbone, name)
+    checkpoint = open_checkpoint(str(tmp_path), "raw", starvla={"transformers": version})
+    assert checkpoint.spec.contract.image_size == (64, 96)
+    check_against_starvla(checkpoint, backbone, name, weights, version)
     # QwenPI's last block attends to itself, so nothing reads the last language layer.
     assert any(key.startswith("language.layers.3.") for key in checkpoint.weights) == (name != "QwenPI")
 
@@ -145,15 +75,15 @@ def test_what_cannot_be_known_is_asked_for(tmp_path, backbone):
             open_checkpoint(str(file), conventions)
 
     refused("--conventions libero .* or --conventions raw", None)
-    statistics = tmp_path / "dataset_statistics.json"
+    stored = tmp_path / "dataset_statistics.json"
     for action, message in [
         ({"min": LOW}, "statistic 'max' is missing"),
         ({"min": LOW[:6], "max": HIGH[:6]}, "7 dimensions"),
         ({"min": LOW, "max": [math.nan] * 7}, "finite"),
     ]:
-        statistics.write_text(json.dumps({"franka": {"action": action}}))
+        stored.write_text(json.dumps({"franka": {"action": action}}))
         refused(message)
-    statistics.unlink()
+    stored.unlink()
     refused("dataset_statistics.json is missing")
     torch.save(weights | {"action_model.surprise.weight": torch.ones(1)}, file)
     refused("does not know: action_model.surprise.weight", "raw")
@@ -162,7 +92,104 @@ def test_what_cannot_be_known_is_asked_for(tmp_path, backbone):
     refused("lacks the tensor action_model.model.transformer_blocks.2.attn1.to_v.bias", "raw")
 
 
-def test_a_run_trained_with_state_is_refused(tmp_path, backbone):
-    write_run(tmp_path, backbone, "QwenPI", include_state=True)
-    with pytest.raises(TwoamError, match="include_state"):
+def test_an_early_layerwise_head_reads_the_backbone_in_every_block(tmp_path, backbone):
+    weights = write_run(run := tmp_path / "Qwen3-VL-PI-LIBERO-4in1", backbone, "QwenPI", include_state=True)
+    checkpoint = open_checkpoint(str(run), "raw")  # Its state token reaches no action, so it needs no meaning.
+    assert checkpoint.spec.state_stats is None
+    check_against_starvla(checkpoint, backbone, "QwenPI", weights, interleaved=False)
+
+
+@pytest.mark.parametrize("name", ["QwenGR00T", "QwenPI"])
+def test_a_state_that_only_the_full_config_names_is_imported(tmp_path, backbone, name):
+    weights = write_run(tmp_path, backbone, name)
+    edit(tmp_path, {"datasets.vla_data.include_state": True}, "config.full.yaml")
+    checkpoint = open_checkpoint(str(tmp_path), "libero")
+    assert checkpoint.spec.contract.state == LIBERO.state
+    check_against_starvla(checkpoint, backbone, name, weights, state=torch.tensor(LIBERO_STATE).float())
+    with pytest.raises(TwoamError, match=r"include_state.*--embodiment"):
         open_checkpoint(str(tmp_path), "raw")
+    (tmp_path / "dataset_statistics.json").write_text(json.dumps({"franka": {"action": statistics()["action"]}}))
+    with pytest.raises(TwoamError, match=r"include_state.*describes no state"):
+        open_checkpoint(str(tmp_path), "libero")
+
+
+def test_a_state_as_text_is_normalised_as_its_data_mix_was(tmp_path, backbone):
+    template = "Do {instruction} now"
+    write_run(tmp_path, backbone, "QwenPI_v3", include_state=True, data_mix="openpi_libero_all", CoT_prompt=template)
+    checkpoint = open_checkpoint(str(tmp_path), "libero")
+    codec, (low, high) = Codec(checkpoint.spec), (np.array(STATE[key]) / 2 for key in ("min", "max"))
+    state = low + (high - low) * (np.array([0, 1, 64, 127, 128, 200, 255, 300]) + 0.5) / 256
+    ids = checkpoint.prompt.encode(Command("it"), codec.encode_state(state))
+    assert (
+        Tokenizer.from_str(checkpoint.tokenizer)
+        .decode(ids)
+        .startswith("Do it [STATE] 0 1 64 127 128 200 255 255 [ACTION] now")
+    )
+    # Quantiles bound nothing, and StarVLA leaves the constant fifth number as it is.
+    expected = [0.6, 0.8, 0.85, 0.25, 2, 0.15, 0.75]
+    np.testing.assert_allclose(codec.decode_actions(np.full((1, 7), 2.0), state), [expected], atol=1e-6)
+
+
+def test_the_shipped_libero_takes_starvlas_gripper_and_the_clients_own_images(tmp_path, backbone):
+    write_run(tmp_path, backbone, "QwenGR00T")
+    spec, usual = (
+        open_checkpoint(str(tmp_path), **how).spec for how in ({"embodiment": LIBERO}, {"conventions": "libero"})
+    )
+    assert spec.contract.embodiment == replace(LIBERO, action=BINARY_DELTAS) and not spec.mirror_images
+    assert (spec.action_stats, spec.clip_actions) == (usual.action_stats, True)
+
+
+def test_another_robot_assumes_nothing(tmp_path, backbone):
+    write_run(tmp_path, backbone, "QwenPI", include_state=True, data_mix="mine")
+
+    def opened(embodiment=ARM, **answers):
+        return open_checkpoint(str(tmp_path), embodiment=embodiment, starvla=answers).spec
+
+    def refused(message, embodiment=ARM, **answers):
+        with pytest.raises(TwoamError, match=message):
+            opened(embodiment, **answers)
+
+    refused("attention=interleaved or --starvla attention=cross")
+    refused("transformers=4 or --starvla transformers=5", attention="interleaved")
+    refused("action_scaling=MODE", **SETTLED)
+    refused("action_scaling=MODE", **SETTLED, action_scaling=["q99"] * 3)
+    refused("state_scaling=MODE", **SETTLED, action_scaling="q99")
+    refused("Did you mean `transformers`", transformer=4)
+    answers = SETTLED | {"action_scaling": ["mean_std", "none"], "state_scaling": "min_max"}
+    spec = opened(**answers)
+    assert spec.contract.embodiment == ARM and not spec.clip_actions
+    np.testing.assert_allclose(Codec(spec).encode_state(np.array(STATE["max"])), np.ones(8), atol=1e-6)
+    decoded = Codec(spec).decode_actions(np.ones((1, 7)), LIBERO_STATE)
+    np.testing.assert_allclose(decoded, [[*HIGH[:4], 1, HIGH[5], 1]], atol=1e-6)
+
+    refused("action has 7 numbers, and the embodiment's has 8", replace(ARM, action=ARM.state), **answers)
+    refused("state has 8 numbers, and the embodiment's has 7", replace(ARM, state=ARM.action), **answers)
+    for gripper in (Gripper(open=0.08, closed=0.0), Gripper(open=-1.0, closed=1.0, binary=True)):
+        refused("gripper actions go from 0 to 1", replace(ARM, action=(Joints(count=6), gripper)), **answers)
+    robots = {"widowx": statistics(high=[3.0] * 6 + [1.0]), "franka": statistics()}
+    (tmp_path / "dataset_statistics.json").write_text(json.dumps(robots))
+    refused("robot=NAME. Choose from: widowx, franka", **answers)
+    assert opened(**answers, robot="franka") == spec != opened(**answers, robot="widowx")
+    edit(tmp_path, {"datasets.vla_data.action_mode": "rel"})
+    refused("action_mode: rel", **answers, robot="franka")
+
+
+@pytest.mark.parametrize(
+    ("layers", "engine"), [(4, "torch"), (2, "torch"), pytest.param(4, "onnxruntime", marks=pytest.mark.slow)]
+)
+def test_a_bundle_with_state_and_transformers_5_gives_starvlas_actions(tmp_path, monkeypatch, layers, engine):
+    """Each layer is a graph of its own, so DeepStack's features cross between them. Of two, the last has one too."""
+    monkeypatch.setattr(qwen_stages, "parts", lambda layers: [range(index, index + 1) for index in range(len(layers))])
+    oracle = qwen.publish(folder := tmp_path / "qwen", layers)
+    weights = write_run(run := tmp_path / "run", (folder, oracle), "QwenGR00T", include_state=True)
+    options = f"--embodiment libero --starvla transformers=5 --engine {engine} --precision fp32 --samples 1".split()
+    assert export(["--ckpt", str(run), "--out", str(tmp_path / "out"), *options]) == 0
+    with Policy.load(tmp_path / "out") as policy:
+        observation = Observation(images=dict(zip(LIBERO.cameras, VIEWS, strict=True)), state=LIBERO_STATE)
+        chunk = policy.predict(observation, Command("lift the cup"))
+    prompt = open_checkpoint(str(run), "libero").prompt
+    hidden = qwen.hidden_states(oracle, VIEWS, [*prompt.view_ids, *prompt.encode(Command("lift the cup"))], 5)
+    noise, state = torch.tensor(chunk.noise)[None], torch.tensor(LIBERO_STATE).float()
+    theirs = starvla_actions("QwenGR00T", weights, hidden, noise, **VARIANTS["QwenGR00T"], state=state)[0].numpy()
+    motions = np.add(LOW, (theirs.clip(-1, 1) + 1) / 2 * np.subtract(HIGH, LOW))
+    np.testing.assert_allclose(chunk.actions[:, :6], motions[:, :6], atol=1e-4)

@@ -128,6 +128,28 @@ FAULTS = {
             "cameras/test_stream.py::test_turns_clockwise_then_crops_as_pillow_does",
         ),
     ],
+    "a StarVLA run exports as another model": [
+        Removal(
+            "model/twoam_model/families/qwen_flow/starvla/run.py",
+            "_over(full, read)",
+            "read",
+            "model/test_starvla.py::test_a_state_that_only_the_full_config_names_is_imported",
+        ),
+        Removal(
+            "model/twoam_model/families/qwen_flow/starvla/history.py",
+            "if conflict or not self._may_assume:",
+            "if conflict:",
+            "model/test_starvla.py::test_another_robot_assumes_nothing",
+        ),
+    ],
+    "the NVIDIA driver is too old for the CUDA libraries": [
+        Removal(
+            f"{RUNTIME}engines/__init__.py",
+            "check_driver(engine)",
+            "pass",
+            "doctor/test_driver.py::test_the_doctor_a_build_and_a_load_all_check",
+        ),
+    ],
     "a Jetson install pulls in torch": [
         Removal(
             "pyproject.toml",

@@ -33,8 +33,11 @@ def publish(folder, layers=4):
     return model
 
 
-def hidden_states(model, views, ids):
-    """Each layer's output as transformers 4.57 reported it: after DeepStack, and before the final norm."""
+def hidden_states(model, views, ids, version=4):
+    """Each layer's output as transformers 4.57 reported it: after DeepStack, and before the final norm.
+
+    With `version` 5 it is what the installed transformers reports.
+    """
     _, height, width, _ = views.shape
     patches = [
         np.repeat(view[y : y + 16, x : x + 16].transpose(2, 0, 1)[:, None], 2, axis=1).ravel()
@@ -49,7 +52,8 @@ def hidden_states(model, views, ids):
         reader.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0].clone()))
         for reader in [*text.layers[1:], text.norm]
     ]
-    model.model(
+    output = model.model(
+        output_hidden_states=True,
         input_ids=ids,
         mm_token_type_ids=(ids == model.config.image_token_id).int(),
         pixel_values=torch.tensor(np.array(patches), dtype=torch.float32),
@@ -57,4 +61,4 @@ def hidden_states(model, views, ids):
     )
     for hook in hooks:
         hook.remove()
-    return seen
+    return seen if version == 4 else list(output.hidden_states[1:])

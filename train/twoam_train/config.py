@@ -36,6 +36,8 @@ class ModelSettings(Settings, frozen=True):
     """A Qwen3-VL folder or hub id."""
     conventions: Literal["libero", "raw"] | None = None
     """What a StarVLA checkpoint was trained with."""
+    starvla: dict[str, Any] | None = None
+    """The keys of `twoam-export --starvla`."""
     sizes: dict[str, Any] = msgspec.field(default_factory=dict)
     """Fields of `ModelConfig`."""
     prompt: dict[str, Any] = msgspec.field(default_factory=dict)

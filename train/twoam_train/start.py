@@ -34,7 +34,9 @@ class Start:
         self._config, settings = config, config.model
         self._old = self._qwen = None
         if settings.start:
-            self._old = open_checkpoint(settings.start, settings.conventions, settings.backbone)
+            self._old = open_checkpoint(
+                settings.start, settings.conventions, settings.backbone, starvla=settings.starvla
+            )
             if not isinstance(self._old.config, ModelConfig):
                 raise InputError(
                     f"twoam-train trains Qwen3-VL models. Fine-tune {settings.start} with LeRobot or openpi"

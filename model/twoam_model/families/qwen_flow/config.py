@@ -1,5 +1,7 @@
 """The sizes of an Action Model. The defaults are Qwen3-VL-4B with a 16-block expert."""
 
+from typing import Literal
+
 from twoam.codec import ACTION_FEATURES, STATE_FEATURES
 from twoam.config import Settings
 from twoam.errors import InputError
@@ -45,6 +47,9 @@ class LanguageConfig(Settings, frozen=True, kw_only=True):
     rope_theta: float = 5e6
     mrope_section: tuple[Index, Index, Index] = (24, 20, 20)
     """How many rotary frequencies follow time, row and column."""
+    outputs: Literal["stream", "normed"] = "stream"
+    """What the expert reads of a layer. `stream` is after its DeepStack addition, as transformers 4 reports it.
+    `normed` is before that, and for the last layer after the final norm, as transformers 5 does."""
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads or 2 * sum(self.mrope_section) != self.head_dim:

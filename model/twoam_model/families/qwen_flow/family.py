@@ -28,8 +28,7 @@ class QwenFlow:
         return starvla.is_starvla(content)
 
     def load(self, path: Path, content: dict[str, Any], options: Options) -> Contents:
-        options.allow("a StarVLA checkpoint", "conventions", "backbone")
-        return starvla.import_starvla(path, content, options.conventions, options.backbone)
+        return starvla.import_starvla(path, content, options)
 
     def workload(self, name: str, options: Options) -> Contents:
         options.allow(f"random:{name}")

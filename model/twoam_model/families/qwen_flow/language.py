@@ -1,6 +1,6 @@
-"""Qwen3-VL's language model, for one fixed arrangement of views. It has no LM head and no final norm."""
+"""Qwen3-VL's language model, for one fixed arrangement of views. It has no LM head."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +26,7 @@ class LanguageLayer(nn.Module):
         self.down = nn.Linear(config.mlp_width, config.width, bias=False)
 
     def forward(
-        self, x: Tensor, rotary: Tensor, mask: Tensor, past: Sequence[Tensor] | None, deepstack: Tensor | None
+        self, x: Tensor, rotary: Tensor, mask: Tensor, past: Sequence[Tensor] | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The new `x` and its own keys and values. `past` holds the keys and values of the tokens before it."""
         config = self.config
@@ -35,8 +35,7 @@ class LanguageLayer(nn.Module):
         keys, values = (k, v) if past is None else (torch.cat([past[0], k], dim=1), torch.cat([past[1], v], dim=1))
         x = x + self.out(self.attend(q, keys, values, mask))
         gate, up = self.gate_up(self.mlp_norm(x)).split([config.mlp_width] * 2, dim=-1)
-        x = x + self.down(F.silu(gate) * up)
-        return x if deepstack is None else x + deepstack, k, v
+        return x + self.down(F.silu(gate) * up), k, v
 
 
 class LanguageModel(nn.Module):
@@ -48,6 +47,8 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(config.vocabulary, config.width)
         self.layers = nn.ModuleList(LanguageLayer(config) for _ in range(depth))
+        self._normed, self._last = config.outputs == "normed", config.layers - 1
+        self.norm = RMSNorm(config.width, config.norm_eps) if self._normed and depth == config.layers else None
         with torch.device("cpu"):
             pairs = config.head_dim // 2
             axis = torch.zeros(pairs, dtype=torch.long)  # Interleaved M-RoPE: time, row, column, time, row, …
@@ -62,12 +63,32 @@ class LanguageModel(nn.Module):
         """The rotary table and causal mask for tokens `start` to `stop`. Padding comes last, so needs no mask."""
         return self.rotary[:, start:stop], self.mask[:, :, start:stop, :stop]
 
+    def deepstack_step(self, feature: int) -> int:
+        """The layer whose step adds that DeepStack feature: its own, or the next where outputs come before it."""
+        return feature + (self._normed and feature < self._last)
+
+    def step(
+        self,
+        index: int,
+        x: Tensor,
+        tables: Sequence[Tensor],
+        past: Sequence[Tensor] | None,
+        added: Mapping[int, Tensor],
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Layer `index` from the output of the one below, and its keys and values. `added` has DeepStack's features."""
+        if self._normed and index - 1 in added:
+            x = x + added[index - 1]
+        x, keys, values = self.layers[index](x, *tables, past)
+        if index in added and self.deepstack_step(index) == index:
+            x = x + added[index]
+        return self.norm(x) if self.norm and index == self._last else x, keys, values
+
     def forward(self, x: Tensor, deepstack: Sequence[Tensor]) -> list[Tensor]:
-        """Each layer's output, after its DeepStack addition."""
-        tables = self.tables(0, x.shape[1])
+        """Each layer's output, as `LanguageConfig.outputs` has it."""
+        tables, added = self.tables(0, x.shape[1]), dict(enumerate(deepstack))
         outputs = []
-        for index, layer in enumerate(self.layers):
-            x, _, _ = layer(x, *tables, None, deepstack[index] if index < len(deepstack) else None)
+        for index in range(len(self.layers)):
+            x, _, _ = self.step(index, x, tables, None, added)
             outputs.append(x)
         return outputs
 

@@ -1,19 +1,26 @@
 """Qwen3-VL as Hugging Face publishes it, to twoam's config and tensors."""
 
-import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
+from jinja2.ext import loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from torch import Tensor
 
 from twoam import hub
+from twoam.config import read_json
 from twoam.errors import InputError
+from twoam.prompt import IMAGE_END, IMAGE_START, IMAGE_TOKEN
+from twoam.spec import PromptSpec
 from twoam_model.families.qwen_flow.config import LanguageConfig, ModelConfig, VisionConfig
 from twoam_model.weights import Source, read_file
 
-_DESCRIPTION_FILES = ["config.json", "tokenizer.json", "preprocessor_config.json"]
+_DESCRIPTION_FILES = ["config.json", "tokenizer*.json", "*processor_config.json", "chat_template.*"]
+_TEXT = "<TEXT>"
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class Qwen:
     """A backbone's description, without its weights."""
 
     name: str
+    folder: Path
     vision: VisionConfig
     language: LanguageConfig
     tokenizer: str
@@ -33,17 +41,53 @@ class Qwen:
     def open(name: str) -> "Qwen":
         """`name` is a folder or a Hugging Face id."""
         folder = hub.folder(name, _DESCRIPTION_FILES)
-        config, tokenizer, processor = (_text(folder / file) for file in _DESCRIPTION_FILES)
+        model, tokenizer = (
+            read_json(_file(folder, "config.json")),
+            _file(folder, "tokenizer.json").read_text("utf-8-sig"),
+        )
+        # transformers 5 saves the image processor inside the whole processor's file.
+        pixels = _entry(folder / "processor_config.json", "image_processor")
+        pixels = pixels or read_json(_file(folder, "preprocessor_config.json"))
         try:
-            model, pixels = json.loads(config), json.loads(processor)
             if model["model_type"] != "qwen3_vl":
                 raise InputError(f"its model type is {model['model_type']}")
             vision, language = _vision_config(model["vision_config"]), _language_config(model["text_config"])
             area = pixels.get("min_pixels") or pixels["size"]["shortest_edge"]
-            return Qwen(name, vision, language, tokenizer, pixels["image_mean"], pixels["image_std"], area)
-        except (KeyError, TypeError, ValueError) as error:
+            return Qwen(name, folder, vision, language, tokenizer, pixels["image_mean"], pixels["image_std"], area)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise InputError(f"{name} does not describe a dense Qwen3-VL model: {cause}") from None
+
+    def processed_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The size to which its processor brings an image: whole tokens, and at least its minimum area."""
+        side = self.vision.patch * self.vision.merge
+        height, width = (round(length / side) * side for length in size)
+        if height * width < self.min_pixels:
+            zoom = math.sqrt(self.min_pixels / (size[0] * size[1]))
+            height, width = (math.ceil(length * zoom / side) * side for length in size)
+        return height, width
+
+    def chat_turn(self) -> tuple[str, str]:
+        """What its chat template puts before a user's images, and after the text. A Thinking model opens a thought."""
+        if (file := self.folder / "chat_template.jinja").is_file():
+            template = file.read_text("utf-8-sig")
+        else:
+            files = (self.folder / name for name in ("chat_template.json", "tokenizer_config.json"))
+            template = next(filter(None, (_entry(file, "chat_template") for file in files)), "")
+        if not template:
+            instruct = PromptSpec(view_grid=(1, 1))
+            return instruct.head, instruct.tail
+        turn = [{"role": "user", "content": [{"type": "image", "image": ""}, {"type": "text", "text": _TEXT}]}]
+        jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+        remedy = "If it was trained with the usual prompt, give the model that it was tuned from as the backbone"
+        try:
+            text = jinja.from_string(template).render(messages=turn, add_generation_prompt=True)
+        except (TemplateError, TypeError) as error:
+            raise InputError(f"the chat template of {self.name} cannot be used: {error}. {remedy}") from None
+        head, middle, tail = text.partition(IMAGE_START + IMAGE_TOKEN + IMAGE_END + _TEXT)
+        if not middle:
+            raise InputError(f"the chat template of {self.name} is not of Qwen3-VL's kind. {remedy}")
+        return head, tail
 
     def pretrained(self, config: ModelConfig) -> dict[str, Tensor]:
         """The published weights, under the names of an `ActionModel`'s `vision` and `language`."""
@@ -86,6 +130,8 @@ class Qwen:
             for ours, names in layer.items():
                 stacked = (f"{text}.layers.{index}.{name}" for name in names)
                 weights |= source.module(f"language.layers.{index}.{ours}", *stacked, bias=False)
+        if config.language.outputs == "normed" and depth == self.language.layers:
+            weights |= source.module("language.norm", f"{text}.norm", bias=False)
         unread = (f"{text}.layers.{index}." for index in range(depth, self.language.layers))
         source.drop(f"{prefix}lm_head.", f"{text}.norm.", *unread)
         return weights
@@ -97,10 +143,14 @@ class Qwen:
         return {"vision.patch_embedding.weight": kernel.flatten(1) / 2, "vision.patch_embedding.bias": bias}
 
 
-def _text(path: Path) -> str:
-    if not path.is_file():
-        raise InputError(f"{path.parent} has no {path.name}, so it is not a Qwen3-VL model folder")
-    return path.read_text(encoding="utf-8-sig")
+def _file(folder: Path, name: str) -> Path:
+    if not (folder / name).is_file():
+        raise InputError(f"{folder} has no {name}, so it is not a Qwen3-VL model folder")
+    return folder / name
+
+
+def _entry(file: Path, key: str) -> Any:
+    return read_json(file).get(key) if file.is_file() else None
 
 
 def _vision_config(found: dict[str, Any]) -> VisionConfig:

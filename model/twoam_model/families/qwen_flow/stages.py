@@ -17,7 +17,7 @@ from twoam_model.stages import TORCH_DTYPES, StageModule, assemble, parts
 
 class VisionStage(StageModule[ActionModel]):
     def __init__(self, model: ActionModel, dtype: torch.dtype) -> None:
-        outputs = (Port(name, "views") for name in ["hidden_0", *_deepstack(model)])
+        outputs = (Port(name, "views") for name in ["hidden_0", *_deepstack(model).values()])
         super().__init__(model, Graph("vision", "vision", (Port("pixels"),), tuple(outputs)))
         with torch.no_grad(), weights_as(torch.float32, model.vision):
             self.stem = Stem(*(tensor.to(dtype).contiguous() for tensor in model.vision.stem()))
@@ -33,20 +33,22 @@ class LanguageStage(StageModule[ActionModel]):
     def __init__(self, model: ActionModel, layers: range) -> None:
         cache = [f"{kind}_{layer}" for layer in layers for kind in ("keys", "values")]
         inputs = [Port(f"hidden_{layers[0]}", "new"), *(Port(name, "past") for name in cache)]
-        inputs += [Port(name, "new") for name in _deepstack(model)[layers.start : layers.stop]]
+        deepstack = _deepstack(model, layers)
+        inputs += [Port(name, "new") for name in deepstack.values()]
         kept = [layer for layer in layers if layer == layers[-1] or layer in model.config.taps.values()]
         outputs = [Port(name, "new") for name in [*(f"hidden_{layer + 1}" for layer in kept), *cache]]
         super().__init__(model, Graph(f"language_{layers[0]}", "language", tuple(inputs), tuple(outputs)))
-        self.layers = layers
+        self.layers, self.deepstack = layers, deepstack
 
     def compute(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         language, first = self.model.language, self.layers[0]
         x, start = inputs[f"hidden_{first}"][None], inputs[f"past_keys_{first}"].shape[0]
         tables = language.tables(start, start + x.shape[1])
+        added = {feature: inputs[name] for feature, name in self.deepstack.items()}
         results: dict[str, Tensor] = {}
         for index in self.layers:
             past = inputs[f"past_keys_{index}"][None], inputs[f"past_values_{index}"][None]
-            x, keys, values = language.layers[index](x, *tables, past, inputs.get(f"deepstack_{index}"))
+            x, keys, values = language.step(index, x, tables, past, added)
             results |= {f"hidden_{index + 1}": x, f"keys_{index}": keys, f"values_{index}": values}
         return {port.name: results[port.name].squeeze(0) for port in self.graph.outputs}
 
@@ -92,5 +94,7 @@ def cut(model: ActionModel, spec: Spec, dtype: DType) -> tuple[Program, list[Sta
     return assemble(stages, kinds, model.view_tokens, spec, text="hidden_0"), stages
 
 
-def _deepstack(model: ActionModel) -> list[str]:
-    return [f"deepstack_{index}" for index in range(min(len(model.vision.deepstack), len(model.language.layers)))]
+def _deepstack(model: ActionModel, layers: range | None = None) -> dict[int, str]:
+    """The buffer of each DeepStack feature that those layers add, or that any does."""
+    layers, features = layers or range(len(model.language.layers)), range(len(model.vision.deepstack))
+    return {index: f"deepstack_{index}" for index in features if model.language.deepstack_step(index) in layers}
