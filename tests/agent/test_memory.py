@@ -28,6 +28,7 @@ def test_500_rounds_stay_in_budget_and_keep_their_counts(server, open_agent):
     assert (decision.done, table.returns, decision.memory[0]) == (True, 125, "125 of 125 repetitions confirmed")
     assert table.rounds >= 500
     assert max(most_tokens(request) + request.body["max_tokens"] for request in server.requests) <= 1024
+    assert min(request.body["max_tokens"] for request in server.requests) >= 320
     assert "Repetitions complete: 124 of 125" in server.requests[-1].text
 
 
