@@ -156,7 +156,7 @@ def test_a_libero_policys_actions_give_robosuites_goals_untouched_by_the_guard(e
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not LEROBOT.exists(), reason="it needs the real lerobot 0.7.1 in .cache")
+@pytest.mark.skipif(not LEROBOT.exists(), reason="make test-libero installs the real lerobot")
 def test_a_libero_policy_is_given_what_lerobots_own_code_makes_of_robosuites_observations(episode, tmp_path):
     np.savez(tmp_path / "given.npz", sensors=episode.libero["sensors"], frames=episode.libero["frames"])
     subprocess.run([LEROBOT, Path(__file__).with_name("lerobot_oracle.py"), tmp_path], check=True)
