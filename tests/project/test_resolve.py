@@ -23,12 +23,12 @@ def documented():
     return sorted(",".join(sorted(extras)) for extras in shown if not any(extras < other for other in shown))
 
 
-def resolve(extras, python, platform):
+def resolve(requirements, python, platform):
     command = [sys.executable, "-m", "uv", "--quiet", "--system-certs", "--no-python-downloads", "pip", "compile"]
-    command += [ROOT / "pyproject.toml", "--no-header", "--no-annotate", *(f"--extra={e}" for e in extras.split(","))]
+    command += ["-", "--no-header", "--no-annotate"]
     command += ["--python-version", python, "--python-platform", platform]
     command += ["--only-binary", ":all:"] * (platform == JETSON)
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = subprocess.run(command, input="\n".join(requirements), cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return {name: Version(version) for name, version in re.findall(r"^(\S+)==(\S+)", result.stdout, re.MULTILINE)}
 
@@ -41,7 +41,7 @@ def cuda_majors(pins):
 @pytest.mark.parametrize("python", ["3.10", "3.11", "3.12", "3.13"])
 @pytest.mark.parametrize("extras", documented())
 def test_on_a_pc(extras, python):
-    pins, asked = resolve(extras, python, PC), extras.split(",")
+    pins, asked = resolve([f".[{extras}]"], python, PC), extras.split(",")
     # Builds of one library for two CUDA versions, or for the CPU and the GPU, overwrite each other's files.
     assert not {"onnxruntime", "onnxruntime-gpu"} <= pins.keys()
     if {"gpu", "gpu-cu12"} & set(asked):
@@ -52,6 +52,12 @@ def test_on_a_pc(extras, python):
 
 @pytest.mark.parametrize(("extras", "python", "cuda"), [("gpu-cu12", "3.10", 12), ("gpu", "3.12", 13)])
 def test_on_a_jetson(extras, python, cuda):
-    pins = resolve(f"cpu,{extras}", python, JETSON)
+    pins = resolve([f".[cpu,{extras}]"], python, JETSON)
     assert cuda_majors(pins) == {cuda}
     assert "pyzmq" in pins and not [name for name in pins if name.startswith(("torch", "tensorrt"))]
+
+
+@pytest.mark.parametrize("project", sorted(ROOT.glob("examples/*/pyproject.toml")), ids=lambda path: path.parent.name)
+def test_an_example_on_its_oldest_python(project):
+    python = read_toml(project)["project"].get("requires-python", "3.10").removeprefix(">=")
+    assert "pyzmq" in resolve([".", f"./examples/{project.parent.name}"], python, PC)

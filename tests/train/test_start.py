@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from support.qwen import publish
+from support.starvla import write_run
 from twoam import Command
 from twoam.embodiment import Embodiment
 from twoam.spec import Stats
@@ -95,6 +97,16 @@ def test_a_starvla_checkpoint_learns_hints_state_and_absolute_actions(train, tmp
     assert trained.spec.prompt.state_as_text == (framework == "pi-v3") == (trained.config.expert.state_dim is None)
     for name, old in imported.weights.items():
         assert (trained.weights[name][: len(old)] - old).abs().max() < 2e-4, name
+
+
+def test_a_starvla_run_with_state_and_transformers_5_trains_on_the_same_features(train, tmp_path):
+    backbone = tmp_path / "qwen", publish(tmp_path / "qwen")
+    write_run(tmp_path / "run", backbone, "QwenGR00T", include_state=True)
+    origin = (f"model.start={tmp_path}/run", "model.conventions=libero", "model.starvla.transformers=5")
+    assert train(tmp_path / "out", *origin, "model.sizes={}", "train.steps=1", "train.batch=2") == 0
+    trained = Checkpoint.load(tmp_path / "out" / "model.pt")
+    assert trained.config.language.outputs == "normed" and "language.norm.weight" in trained.weights
+    assert trained.spec.contract.state == Embodiment().state
 
 
 def test_continuing_keeps_the_weights_and_their_normalisation(train, tmp_path):
