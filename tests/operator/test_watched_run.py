@@ -125,8 +125,11 @@ def test_a_fault_is_readable_at_768_px_and_is_cleared_with_the_count_kept(start)
     assert page.locator(".state").evaluate("node => node.scrollHeight <= node.clientHeight")
     assert re.match(r"\d\d:\d\d:\d\d\s+fault: the robot stopped", page.inner_text("#events li.fault"))
 
+    assert page.locator("nav button").evaluate_all("nodes => nodes.every(n => n.scrollWidth <= n.clientWidth)")
+    place = page.locator("#clear-fault").bounding_box()
     page.click("#clear-fault")
     expect(page, "held", "waiting for the operator")
+    assert page.locator("#clear-fault").bounding_box() == place, "a second click would land on another button"
     assert page.inner_text("#done") == "3 of 5" and arm.calls == ["stop", "recover"]
     page.click("#more")
     page.click("#correct")

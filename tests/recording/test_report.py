@@ -63,6 +63,14 @@ def test_a_hold_has_its_length_where_the_machines_time_was_not_recorded(rig):
     assert summary_of(rig, wall_s=None).timeline.seconds_in["held"] == pytest.approx(3)
 
 
+def test_a_long_wait_for_an_answer_is_a_stop_and_a_usual_one_is_not(rig):
+    rig.run(30)
+    rig.outages["policy"] = "the policy server is restarting"
+    rig.run(50)
+    (stop,) = summary_of(rig).stills.stops
+    assert (stop.reason, stop.length_s) == ("the policy server is restarting", pytest.approx(2.45))
+
+
 def test_each_episode_has_its_result_and_a_fault_outlasts_any_number_of_holds(rig):
     rig.arm.fault = "cartesian_reflex"
     rig.run(), rig.run(5, press=["reset"])

@@ -11,8 +11,8 @@ from twoam_runtime.recording.timeline import author_of, state_of
 
 MAX_STILLS = 12
 MAX_STOPS = 24
-SHORTEST_WAIT_S = 0.5
-"""A shorter wait is a late chunk or the start of a move, and not a stop."""
+SHORTEST_STOP_S = {"waiting": 0.5, "paused": 2.0}
+"""Anything shorter is a late chunk or a usual round."""
 
 
 class Still(NamedTuple):
@@ -61,9 +61,9 @@ class Stills:
                 self.spread, self._gap_s = self.spread[::2], time_s / MAX_STILLS * 2
         if self._stop is not None:
             self._stop.length_s = time_s - self._stop.time_s
-            if state != self._stop.mode:
+            if state != self._stop.mode or (state == "paused" and record.outputs.reason != self._stop.reason):
                 self._end_stop()
-        if self._stop is None and state not in ("moving", "paused"):
+        if self._stop is None and state != "moving":
             command, author = self._followed
             still = self._newest and self._newest._replace(command=command, author=author)
             self._stop = Stop(time_s, state, record.outputs.reason, still)
@@ -71,9 +71,13 @@ class Stills:
     def _end_stop(self) -> None:
         self._stops, self._stop = self.stops, None
         if len(self._stops) > MAX_STOPS:
-            self._stops.remove(min(self._stops, key=lambda s: (s.mode == "fault", s.mode != "waiting", s.length_s)))
+            self._stops.remove(min(self._stops, key=_importance))
             self.dropped_stops += 1
 
 
 def _is_worth_showing(stop: Stop) -> bool:
-    return stop.mode != "waiting" or stop.length_s >= SHORTEST_WAIT_S
+    return stop.length_s >= SHORTEST_STOP_S.get(stop.mode, 0)
+
+
+def _importance(stop: Stop) -> tuple[bool, bool, float]:
+    return stop.mode == "fault", stop.mode not in SHORTEST_STOP_S, stop.length_s

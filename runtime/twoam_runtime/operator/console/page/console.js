@@ -11,7 +11,7 @@ const NEXT = {
   held: "Press Resume to let the arm move.",
   done: "Press Reset for a new episode. If the task is not done, correct the count or give a command.",
   ended: "Press Reset for a new episode, or close this tab to end the run.",
-  fault: "Remove the cause, then press Clear fault. That keeps the episode and its count, and Reset does not.",
+  fault: "Remove the cause, then press Clear fault. The count is kept.",
   over: "twoam-run has stopped the arm and ended. You can close this tab.",
 };
 const STEPS = { x: "step passed", ">": "step current", " ": "step" };
@@ -78,7 +78,7 @@ function showMode(mode, reason, next, lasted = "") {
   write("reason", reason);
   write("lasted", lasted);
   write("next", next);
-  $("clear-fault").hidden = mode !== "fault";
+  $("clear-fault").disabled = mode !== "fault";
   $("resume").disabled = mode !== "held";
   $("hold").disabled = mode === "over";
   $("reset").disabled = ["moving", "over", "gone"].includes(mode);
@@ -93,7 +93,7 @@ function showState() {
   if (mode === "ended" || mode === "over") reason = [result, reason].filter(Boolean).join("; ");
   if (mode === "waiting" && (steps[0] === "wait" || !(has_agent || steps.length)))
     next = has_agent ? "Give another command, or press Hand back." : "Click in the agent view, or type a subtask.";
-  showMode(mode, reason, next, mode === "waiting" && mode_s >= 2 ? `for ${Math.floor(mode_s)} s` : "");
+  showMode(mode, reason, next, mode === "waiting" && mode_s >= 2 ? `(${Math.floor(mode_s)} s)` : "");
 }
 
 function showGone(reason) {
@@ -176,7 +176,8 @@ function describe(command) {
 }
 
 function showViews() {
-  const [[, agentView], ...others] = status.views;
+  const [[camera, agentView], ...others] = status.views;
+  write("camera", camera === "agent_view" ? "Agent view" : `${camera.replaceAll("_", " ")} · agent view`);
   $("agent_view").src = `data:image/jpeg;base64,${agentView}`;
   if ($("views").children.length !== others.length) $("views").replaceChildren(...others.map(() => $("view").content.cloneNode(true)));
   others.forEach(([name, picture], index) => {
@@ -201,7 +202,7 @@ function showStatus() {
   if (status.state) {
     const position = [..."xyz"].map((axis, i) => `${axis} ${Math.round(1000 * status.state[i])}`).join("   ");
     write("pose", `${position} mm   ·   ${Math.round(100 * status.state[7])}% closed`);
-  } else write("pose", "No current reading of the arm");
+  } else write("pose", status.mode === "fault" ? "The arm is stopped" : "No current reading of the arm");
 
   $("result").hidden = !status.result;
   write("result", status.result ?? "");
