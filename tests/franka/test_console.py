@@ -32,7 +32,7 @@ def test_a_camera_that_is_lost_while_the_arm_is_held_or_faulted_is_marked_and_th
         camera.frozen.unlink()
         page.wait_for_selector("#picture:not(.stale)")
 
-    with Run([sys.executable, Path(__file__).with_name("scripted_policy.py"), POLICY]) as policy:
+    with Run([sys.executable, Path(__file__).with_name("scripted_policy.py"), POLICY, "pose"]) as policy:
         policy.expect("ready")
         with (
             Run(command, tmp_path, env=camera.environment) as run,

@@ -110,7 +110,9 @@ def after(relay):
 def test_a_grip_that_lasts_and_lifts_nothing_stays_a_pick(relay, after, mode):
     relay.overrule("e", Command(grasp=(1, 2), place=(3, 4)))
     assert {after(0.02, 0), after(0.02, 0.5), after(0.02, 0.9, 300, mode), after(0.03, 0.9)} == {Command(grasp=(1, 2))}
-    assert after(0.06, 0.9, 40) == Command(place=(3, 4))
+    missed = after(0.07, 0.95, 9), after(0.03, 0.1, 9), after(0.07, 0.95, 9)
+    assert set(missed) == {Command(grasp=(1, 2))}
+    assert after(0.06, 0.9, 20) == Command(place=(3, 4))
 
 
 def test_a_count_that_cannot_be_is_refused_and_one_that_had_to_wait_is_dropped(relay, clock):

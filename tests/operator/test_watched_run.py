@@ -201,7 +201,7 @@ def test_a_clicked_pick_survives_esc_and_ends_after_its_place(start):
     page.click("#resume")
     page.wait_for_selector(".marker.place.live")
     go_to(0.4, 0)
-    expect(page, "waiting", "carried out")
+    expect(page, "waiting", "pick and place has ended")
     assert "Hand back" in page.inner_text("#next") and page.inner_text("#source") == "Operator"
 
 

@@ -346,6 +346,36 @@ FAULTS = {
             "control/test_step.py::test_a_stale_input_holds_the_arm_within_half_a_second_names_its_source_and_recovers",
         ),
     ],
+    "the console misleads its operator": [
+        Removal(
+            f"{RUNTIME}operator/console_link.py",
+            "stale_s=stale_cameras(inputs, self._rules)",
+            "stale_s={}",
+            "operator/test_watched_run.py::test_a_hold_shows_a_dead_camera_and_keeps_the_count_of_a_dead_agent",
+        ),
+        Removal(
+            STEP,
+            "return self.rules.pacing.lockstep and not overruled",
+            "return self.rules.pacing.lockstep",
+            "control/test_step.py::test_in_lockstep_the_operator_is_obeyed_whatever_befalls_the_agent",
+        ),
+    ],
+    "a shared recording holds a password": [
+        Removal(
+            f"{RUNTIME}recording/writer.py",
+            "step=self._redact(entry.step)",
+            "step=entry.step",
+            "recording/test_redaction.py::test_no_value_that_twoam_does_not_know_is_recorded_or_quoted",
+        ),
+    ],
+    "a camera is stretched": [
+        Removal(
+            f"{RUNTIME}run/runner.py",
+            "check_cameras(policy.contract, configured or own, config.cameras)",
+            "pass",
+            "run/test_aspect.py::test_the_run_and_the_doctor_refuse_a_camera_of_another_shape",
+        ),
+    ],
     "old actions survive a reset": [
         Removal(
             SCHEDULE,

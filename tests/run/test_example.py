@@ -21,6 +21,8 @@ def test_the_example_installs_and_runs_as_a_robot_a_camera_and_an_agent(tiny_bun
     env = os.environ | {"PYTHONPATH": str(site)}
     with Run(module("twoam_runtime.cli.run", *arguments, *settings), tmp_path, env=env) as run:
         run.expect("the arm is held")
+        agent = run.children()["agent"]
+        assert "{" not in "".join(agent.cmdline()) and "TWOAM_AGENT_OPTIONS" in agent.environ()
         run.press("resume")
         run.expect("^moving")
         run.press("hold")

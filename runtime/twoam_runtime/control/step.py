@@ -232,7 +232,7 @@ class _Tick:
     def choose_command(self) -> Command | str:
         rules, state, inputs = self.rules, self.state, self.inputs
         if inputs.override == "wait":
-            return "the operator's command has been carried out"
+            return "the operator's pick and place has ended"
         given = inputs.override or state.steering.in_force(inputs.now_s, rules)
         if isinstance(given, str):
             trouble = None if state.steering.done else state.troubles.get("agent")

@@ -36,7 +36,7 @@ WATCH_S = 1.0
 DARK_LEVEL = 16
 CONNECT_TIMEOUT_S = 5.0
 _MODE_REMEDIES = {
-    "Reflex": "Press r in twoam-run to recover",
+    "Reflex": "Press c in twoam-run to recover",
     "UserStopped": "Release the user stop",
     "Guiding": "Let go of the guiding buttons, and put Desk in Execution mode",
 }

@@ -79,5 +79,5 @@ def check_home_path(positions: Array, limits: Limits) -> None:
     wall = int(outward_m.argmax())
     raise TwoamError(
         f"the way home goes {1000 * beyond_m[:, wall].max():.0f} mm {'below' if wall < 3 else 'above'} the "
-        f"workspace's {'xyz'[wall % 3]}. Guide the arm nearer to its home pose by hand, then reset and home again"
+        f"workspace's {'xyz'[wall % 3]}. Guide the arm nearer to its home pose by hand, clear this and home again"
     )

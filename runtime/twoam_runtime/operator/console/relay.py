@@ -10,20 +10,15 @@ import msgspec
 from msgspec.structs import asdict
 
 from twoam.errors import TwoamError
-from twoam.grip import Grip
 from twoam.images import jpeg
 from twoam.messages import Command, check_image, checked_state
-from twoam.operator import Button, OperatorInput, Override, Status
+from twoam.operator import Button, OperatorInput, Status
+from twoam_runtime.operator.console.clicked_move import Steps
 
 RUNTIME_GONE_S = 1.5
 PAGE_GONE_S = 3.0
 PRESS_LIFE_S = 1.0
 MAX_PRESSES = 16
-LIFT_M = 0.08
-LEAST_LIFT_M = 0.02
-"""A grip that lasts counts as a pick only once it has risen this far."""
-RETREAT_TICKS = 20
-"""A clicked place goes on for this long after the release, so that the fingers open fully and the object settles."""
 FAREWELL_S = 0.5
 MAX_VIEW_SIDE = 960
 
@@ -39,8 +34,7 @@ class Relay:
         self._status_s = self._page_s = self._corrected_s = -math.inf
         self._presses: list[tuple[Button, float]] = []
         self._corrected_count: int | None = None
-        self._steps: tuple[Override, ...] = ()
-        self._grip, self._released_at = Grip(), math.inf
+        self._steps = Steps()
 
     def exchange(self, status: Status) -> OperatorInput:
         """The runtime's side."""
@@ -53,10 +47,10 @@ class Relay:
             count = self._corrected_count if now - self._corrected_s <= PRESS_LIFE_S else None
             self._presses, self._corrected_count = [], None
             if self._status is not None and status.episode != self._status.episode:
-                self._steps, count = (), None
+                self._steps, count = Steps(), None
             watching, lost = now - self._page_s <= PAGE_GONE_S, None
-            if self._steps and not watching:
-                self._steps, lost = (), "the console's tab closed while it was commanding the arm"
+            if self._steps.remaining and not watching:
+                self._steps, lost = Steps(), "the console's tab closed while it was commanding the arm"
             elif self._status is None and status.overruled:
                 lost = "the console restarted while it was commanding the arm"
             self._follow_steps(status)
@@ -64,7 +58,7 @@ class Relay:
             self._changed.notify_all()
             if status.mode == "over" and watching:  # This process is ended next, and the page must know why.
                 self._changed.wait_for(lambda: self._fetched == self._serial, FAREWELL_S)
-            return OperatorInput(tuple(buttons), self._steps[0] if self._steps else None, count, lost, watching)
+            return OperatorInput(tuple(buttons), next(iter(self._steps.remaining), None), count, lost, watching)
 
     def snapshot(self, after: int, wait_s: float) -> bytes:
         """The page's JSON, once there is a status other than number `after` or `wait_s` has passed."""
@@ -72,7 +66,7 @@ class Relay:
             self._changed.wait_for(lambda: self._serial != after, wait_s)
             self._page_s = self._now()
             status = self._status
-            page: dict[str, Any] = {"serial": self._serial, "live": self._live, "steps": self._steps}
+            page: dict[str, Any] = {"serial": self._serial, "live": self._live, "steps": self._steps.remaining}
         if status is not None and page["serial"] != after:
             pictures = [(name, jpeg(view, min(MAX_VIEW_SIDE, max(view.shape)))) for name, view in status.views.items()]
             page["status"] = asdict(status) | {
@@ -93,20 +87,13 @@ class Relay:
                 self._require_runtime()
             self._presses = [*self._presses[1 - MAX_PRESSES :], (button, self._now())]
             if button in ("reset", "home"):
-                self._steps = ()
+                self._steps = Steps()
 
     def overrule(self, episode: str, command: Command | None) -> None:
         """None hands back to the Agent."""
         with self._changed:
             self._require_episode(episode)
-            self._page_s, self._grip, self._released_at = self._now(), Grip(), math.inf
-            if command is None:
-                self._steps = ()
-            elif command.grasp and command.place and not (command.subtask or command.move):
-                # The policy has no memory, so something must know when the pick is over, and then the place.
-                self._steps = (Command(grasp=command.grasp), Command(place=command.place), "wait")
-            else:
-                self._steps = (command,)
+            self._page_s, self._steps = self._now(), Steps(command)
 
     def correct_count(self, episode: str, done: int) -> None:
         with self._changed:
@@ -120,19 +107,8 @@ class Relay:
     def _follow_steps(self, status: Status) -> None:
         """Only ticks on which the policy drove the arm count: a grip that lasts through a hold has lifted nothing."""
         last, driven = self._status, ("moving", "still")
-        if len(self._steps) < 2 or status.state is None or last is None or status.mode not in driven:
-            return
-        ticks = self._grip.tick + (status.frame - last.frame if last.mode in driven else 0)
-        grip = self._grip = self._grip.after(checked_state(status.state), ticks)
-        if self._steps[1] == "wait":
-            self._released_at = min(self._released_at, ticks if grip.released else math.inf)
-            is_over = ticks - self._released_at >= RETREAT_TICKS
-        else:
-            is_over = (
-                grip.lifted(LIFT_M) and grip.lowest_m is not None and grip.height_m - grip.lowest_m >= LEAST_LIFT_M
-            )
-        if is_over:
-            self._steps, self._grip = self._steps[1:], grip.afresh()
+        if last is not None and status.state is not None and status.mode in driven:
+            self._steps.follow(checked_state(status.state), status.frame - last.frame if last.mode in driven else 0)
 
     @property
     def _live(self) -> bool:
