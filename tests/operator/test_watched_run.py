@@ -43,8 +43,8 @@ class Counter(Says):
 
     def decide(self, view):
         self.awake.wait()
-        if view.corrected_count is not None:
-            self.fields["count"] = Count(view.corrected_count, 5)
+        if view.correction is not None:
+            self.fields["count"] = Count(view.correction.done, 5)
         return super().decide(view)
 
 

@@ -25,7 +25,7 @@ class Steps:
             return
         grip = self._grip = self._grip.after(hand, 0)
         is_place = self.remaining[1] == "wait"
-        lift_m = grip.height_m - grip.lowest_m if grip.closure >= CLOSED and grip.lowest_m is not None else 0.0
+        lift_m = grip.rise_m if grip.closure >= CLOSED else 0.0
         is_settling = grip.released if is_place else lift_m >= LEAST_LIFT_M
         self._settled_ticks = self._settled_ticks + ticks if is_settling else 0
         if self._settled_ticks >= SETTLE_TICKS or (not is_place and lift_m >= LIFT_M):
