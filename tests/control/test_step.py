@@ -273,9 +273,10 @@ def test_the_loop_ticks_on_while_the_arm_homes_and_hold_interrupts_it():
     with closing(ThreadWorker("routines")) as routines:
         rig = Rig(start_held=True, routines=routines)
         rig.arm.home, rig.arm.stop = lambda: rig.arm.calls.append("home") or stopped.wait(60), stopped.set
-        assert {output.reason for output in rig.run(20, press=["home", "home", "resume"])} == {
-            "recovering, resetting or homing"
-        }
+        outputs = rig.run(20, press=["home", "home", "resume"])
+        assert {output.reason for output in outputs} == {"recovering, resetting or homing"}
+        while not rig.arm.calls:  # A hold that came before the homing began would cancel it.
+            time.sleep(0.001)
         rig.run(press=["hold"])
         assert stopped.is_set()
         while rig.run()[0].reason != "waiting for the operator to resume":
