@@ -241,7 +241,7 @@ def test_a_watched_simulator_waits_for_its_operator_and_gives_its_result(start, 
     if lockstep:
         print("quit", file=run.keys)
         run.running.result(30)
-        page.wait_for_timeout(700)  # The console has gone, and the page has tried it again.
+        page.wait_for_selector("#picture.stale")  # The console has gone, and the page has noticed.
         expect(page, "over", f"{world.horizon} steps")
         assert "stop button" not in page.inner_text("body")
     else:

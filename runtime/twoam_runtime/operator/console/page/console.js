@@ -3,7 +3,7 @@
 const HINTS = ["grasp", "place", "move"];
 const MODES = {
   moving: "Moving", still: "Still", waiting: "Waiting", held: "Held", done: "Done", ended: "Ended", fault: "Fault",
-  over: "Run over", gone: "No connection",
+  over: "Run ended", gone: "No connection",
 };
 const NEXT = {
   still: "Give another command, or press Hold.",
@@ -12,7 +12,7 @@ const NEXT = {
   done: "Press Reset for a new episode. If the task is not done, correct the count or give a command.",
   ended: "Press Reset for a new episode, or close this tab to end the run.",
   fault: "Remove the cause, then press Clear fault. The count is kept.",
-  over: "twoam-run has stopped the arm and ended. You can close this tab.",
+  over: "The arm has been stopped. You can close this tab.",
 };
 const STEPS = { x: "step passed", ">": "step current", " ": "step" };
 const STALE = "The pictures are old and the buttons do nothing. To stop the arm, use its own stop button.";
@@ -98,11 +98,12 @@ function showState() {
 
 function showGone(reason) {
   showMode("gone", reason, status ? STALE : "");
-  if (status) showAges((performance.now() - statusAt) / 1000);
+  if (status) showAges(true);
 }
 
-// `silence` is how long no status has come for.
-function showAges(silence = 0) {
+// Once statuses have stopped, every picture grows old.
+function showAges(stopped = false) {
+  const silence = stopped ? (performance.now() - statusAt) / 1000 : 0;
   const views = [$("picture"), ...$("views").children];
   status.views.forEach(([name], index) => {
     const age = (status.stale_s[name] ?? 0) + silence;
@@ -242,7 +243,8 @@ async function follow() {
       if (Date.now() > noticeUntil) banner("");
     } catch (error) {
       if (error instanceof RangeError) showGone(error.message);
-      else if (status?.mode !== "over") showGone("The console is restarting, or the run was killed.");
+      else if (status?.mode === "over") showAges(true);
+      else showGone("The console is restarting, or the run was killed.");
       after = 0;
       await new Promise((resolve) => setTimeout(resolve, 500));
     }
