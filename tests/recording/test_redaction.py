@@ -83,6 +83,13 @@ def test_an_agents_options_are_known_only_when_it_is_twoams_own(agent, kept):
     assert header.config["agent"]["options"] == dict.fromkeys(options, HIDDEN) | kept
 
 
+def test_names_that_are_recorded_anyway_stay_readable():
+    policy = {"address": "openpi://host:8000", "openpi": {"embodiment": "droid"}, "keys": "/home/me/libero/wrist_view"}
+    redactor = Redactor(header_for({"robot.name": "libero", "policy": policy}, "vlm"))
+    assert redactor.header.config["policy"]["openpi"] == {"embodiment": "droid"}
+    assert redactor.text("libero: the wrist_view camera is stale") == "libero: the wrist_view camera is stale"
+
+
 def test_what_a_version_1_recording_kept_stays_out_of_its_repair_and_its_report(tmp_path, capsys):
     with (old := tmp_path / "old.mcap").open("wb") as file:
         writer, channels = Writer(file), {}

@@ -37,7 +37,10 @@ class Redactor:
     def __init__(self, header: Header) -> None:
         self._secrets: set[str] = set()
         config = {name: self._table(name, table, header.agent) for name, table in header.config.items()}
-        longest_first = sorted(self._secrets, key=len, reverse=True)
+        # What is recorded anyway, such as a camera's name, is no secret where a hidden value repeats it.
+        longest_first = sorted(
+            self._secrets - set(_leaves([config, header.rules.contract.cameras])), key=len, reverse=True
+        )
         self._quoted = re.compile("|".join(map(re.escape, [HIDDEN, *longest_first])))
         texts = {name: self.text(getattr(header, name)) for name in ("robot", "agent", "policy")}
         self.header = replace(header, config=config, **texts)
@@ -76,7 +79,8 @@ class Redactor:
         peer = str(table.get(peer_key))
         is_plain = "://" not in peer or _PLAIN_ADDRESS.fullmatch(peer) is not None
         rest = {key: value for key, value in table.items() if key != "options"}
-        kept = self._options(rest, _OWN_KEYS[name] + (peer_key,) * is_plain)
+        is_openpi = name == "policy" and peer.lower().startswith("openpi")  # Only then is its table checked.
+        kept = self._options(rest, _OWN_KEYS[name] + (peer_key,) * is_plain + ("openpi",) * is_openpi)
         if "options" in table:
             kept["options"] = self._options(table["options"], _VLM_KEYS * (agent == "vlm"), numbers=agent == "vlm")
         return kept
