@@ -16,6 +16,7 @@ CORE, RUNTIME, AGENT = "core/twoam/", "runtime/twoam_runtime/", "agent/twoam_age
 GUARD, SCHEDULE, STEP = (f"{RUNTIME}control/{name}.py" for name in ("guard", "schedule", "step"))
 BUILD = f"{RUNTIME}engines/trt_build.py"
 JOINTS = f"{RUNTIME}control/limiters/joints.py"
+TRAIN = "train/twoam_train/"
 
 FAULTS = {
     "the gripper acts before a slowed arm has arrived": [
@@ -520,6 +521,38 @@ FAULTS = {
             "self.needed(prompt) <= self.context_tokens",
             "True",
             "agent/test_memory.py::test_500_rounds_stay_in_budget_and_keep_their_counts",
+        ),
+    ],
+    "a training run is lost, or learns the wrong thing": [
+        Removal(
+            f"{TRAIN}trainer.py",
+            "        check_lengths(data.sentences, checkpoint)\n",
+            "",
+            "train/test_lost_work.py::test_an_instruction_that_is_too_long_is_found_before_the_first_step",
+        ),
+        Removal(
+            f"{TRAIN}data/skips.py",
+            "if pattern not in self._used",
+            "if False",
+            "train/test_lost_work.py::test_a_skip_that_matches_nothing_is_refused",
+        ),
+        Removal(
+            f"{TRAIN}run_folder.py",
+            "            self._claim()\n",
+            "",
+            "train/test_lost_work.py::test_a_second_training_cannot_get_in_while_the_first_reads_its_data",
+        ),
+        Removal(
+            f"{TRAIN}data/lerobot.py",
+            "                plausibility.check_gripper(traces, settings.starts_closed)\n",
+            "",
+            "train/test_published.py::test_a_contradiction_is_refused_with_its_cause_and_no_advice_to_skip",
+        ),
+        Removal(
+            f"{TRAIN}data/lerobot.py",
+            "if part in widths",
+            "if False",
+            "train/test_published.py::test_a_gripper_action_that_is_a_width_gives_grasps",
         ),
     ],
     "a crash corrupts the recording": [

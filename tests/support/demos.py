@@ -1,14 +1,19 @@
 """A small scripted demonstration whose every label is known, and LeRobot data sets made of it."""
 
+import functools
 import io
 import json
 
 import av
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
+from scipy.optimize import least_squares
 
+from twoam import pose
+from twoam_runtime.robots.franka.kinematics import FRANKA_HAND
 from twoam_train.calibration import Calibration
 
 RATE_HZ = 20
@@ -16,6 +21,9 @@ DOWN = [1.0, 0.0, 0.0, 0.0]
 CAMERAS = {"observation.images.agent_view": "agent_view", "observation.images.wrist_view": "wrist_view"}
 # One metre above (0.5, 0), looking straight down. On the table, x = 500 + 1000 (X − 0.5) and y = 500 − 1000 Y.
 OVERHEAD = Calibration((64, 48), (64, 48), (32, 24), (0.5, 0.0, 1.0), (1.0, 0.0, 0.0, 0.0))
+CAMERA = msgspec.to_builtins(OVERHEAD)
+POSES = {"format": "lerobot", "layout": "xyzw", "gripper": [0, 1]}
+"""What a [[data.sets]] says of `write_lerobot`'s default."""
 CLOSE, RELEASE = 10, 34
 
 
@@ -62,6 +70,25 @@ def demonstration(index):
         for camera, name in enumerate(CAMERAS.values())
     }
     return {"state": state, "action": goals, "task": f"tidy up number {index}", **views}
+
+
+def joint_demonstration(index, scale=1):
+    """The same motion as a Franka's seven joints and its gripper."""
+    demo = demonstration(index)
+    for key in ("state", "action"):
+        demo[key] = np.array([[*scale * _joints(*row[:3]), row[7]] for row in demo[key]], np.float32)
+    return demo
+
+
+@functools.cache
+def _joints(*xyz):
+    ready = np.array([0, 0.2, 0, -2.2, 0, 2.4, 0.8])
+
+    def misses(angles):
+        hand = FRANKA_HAND.pose(angles)
+        return [*hand[:3] - xyz, *pose.difference(hand[3:], np.array(DOWN)), angles[2]]
+
+    return least_squares(misses, ready).x
 
 
 def write_video(path, frames, rate_hz=RATE_HZ):

@@ -148,3 +148,12 @@ def test_action_windows_cross_subtasks_and_hold_the_last_action(action_label):
     poses = demo["action"][8:24] if action_label == "goal" else demo["state"][9:25]
     assert labelled.window(8, 16) == pytest.approx(np.column_stack([poses[:, :7], demo["action"][8:24, 7]]))
     assert (labelled.window(38, 16)[1:] == labelled.actions[-1]).all()
+
+
+@pytest.mark.parametrize(
+    ("camera", "chosen", "share"), [(OVERHEAD, None, 0.1), (None, None, 0.5), (None, 0.2, 0.2), (None, 0.0, 0.0)]
+)
+def test_a_pick_with_no_name_and_no_point_leans_on_the_instruction(camera, chosen, share):
+    demo = demonstration(0)
+    drawn = source(episode(demo["state"], demo["action"], camera=camera), instruction_probability=chosen)
+    assert drawn.draw(np.random.default_rng(0), 1000).subtasks.count("tidy up") / 1000 == pytest.approx(share, abs=0.04)

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from support.demos import demonstration, read_frame, write_lerobot, write_video
+from support.demos import POSES, demonstration, read_frame, write_lerobot, write_video
 from twoam import pose
 from twoam.errors import InputError
 
-LEROBOT = {"format": "lerobot", "layout": "xyzw", "gripper": [0, 1]}
 VERSIONS = ["v2.1", "v3.0"]
 
 
@@ -32,7 +31,7 @@ def second_episode(**changes):
 @pytest.mark.parametrize("storage", ["video", "image"])
 @pytest.mark.parametrize("version", VERSIONS)
 def test_every_frame_is_read_upright_from_its_own_episode_and_camera(read, tmp_path, version, storage):
-    assert_intact(read(write_lerobot(tmp_path, version, storage), **LEROBOT))
+    assert_intact(read(write_lerobot(tmp_path, version, storage), **POSES))
 
 
 @pytest.mark.slow
@@ -47,7 +46,7 @@ def test_data_sets_written_by_the_real_lerobot_package(read, tmp_path, release, 
     subprocess.run([python, Path(__file__).with_name("write_lerobot.py"), tmp_path, tmp_path], env=offline, check=True)
     for storage in ("video", "image"):
         assert json.loads((tmp_path / storage / "meta/info.json").read_text())["codebase_version"] == version
-        assert_intact(read(tmp_path / storage, **LEROBOT))
+        assert_intact(read(tmp_path / storage, **POSES))
 
 
 @pytest.mark.parametrize("layout", ["wxyz", "rotvec", "rpy"])
@@ -86,8 +85,8 @@ def test_actions_that_are_not_poses_are_refused_and_can_give_the_gripper_alone(r
     deltas = demo["action"] - demo["state"] * [1, 1, 1, 0, 0, 0, 0, 0]
     write_lerobot(tmp_path, episodes=[demo | {"action": deltas}])
     with pytest.raises(InputError, match="not absolute poses"):
-        read(tmp_path, **LEROBOT)
-    (found,) = read(tmp_path, **LEROBOT, action_holds="gripper")
+        read(tmp_path, **POSES)
+    (found,) = read(tmp_path, **POSES, action_holds="gripper")
     assert (found.actions[:-1, :7] == demo["state"][1:, :7]).all() and (found.actions[:, 7] == deltas[:, 7]).all()
 
 
@@ -99,27 +98,27 @@ def test_nan_actions_name_the_episode_which_can_then_be_skipped(read, tmp_path, 
     with pytest.raises(
         InputError, match=r'(?s)episode cups/1: `action` is NaN or infinite at step 5.*skip = \["cups/1"\]'
     ):
-        read(tmp_path / "cups", **LEROBOT)
-    assert [found.name for found in read(tmp_path / "cups", **LEROBOT, skip=["cups/1"])] == ["cups/0"]
+        read(tmp_path / "cups", **POSES)
+    assert [found.name for found in read(tmp_path / "cups", **POSES, skip=["cups/1"])] == ["cups/0"]
 
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_missing_camera_names_the_episode(read, tmp_path, version):
     root = write_lerobot(tmp_path / "cups", version)
     with pytest.raises(InputError, match=r"cups has no camera `hand`.*observation.images.wrist_view"):
-        read(root, **LEROBOT, wrist_view="hand")
+        read(root, **POSES, wrist_view="hand")
     max(path for path in root.rglob("*.mp4") if "wrist_view" in str(path)).unlink()
     with pytest.raises(InputError, match=r"episode cups/2: the camera `observation.images.wrist_view` is missing"):
-        read(root, **LEROBOT)
+        read(root, **POSES)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_wrong_rate_names_the_episode(read, tmp_path, version):
     with pytest.raises(InputError, match=r"episode mixed/1: its rate is not 20 Hz"):
-        read(write_lerobot(tmp_path / "mixed", version, episodes=second_episode(fps=15)), **LEROBOT)
+        read(write_lerobot(tmp_path / "mixed", version, episodes=second_episode(fps=15)), **POSES)
     write_video(max(write_lerobot(tmp_path / "video", version).rglob("*.mp4")), demonstration(2)["wrist_view"], 10)
     with pytest.raises(InputError, match=r"episode video/2: the rate of .*mp4 is 10 frames a second"):
-        read(tmp_path / "video", **LEROBOT)
+        read(tmp_path / "video", **POSES)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -129,22 +128,22 @@ def test_a_truncated_file_names_the_episode(read, tmp_path, version, pattern):
     path = next(path.rglob("*.parquet")) if path.is_dir() else path
     path.write_bytes(path.read_bytes()[: -path.stat().st_size // 5])
     with pytest.raises(InputError, match=r"episode cups/[02]: .*truncated") as error:
-        read(tmp_path / "cups", **LEROBOT)
+        read(tmp_path / "cups", **POSES)
     assert path.name in str(error.value)
 
 
 def test_a_video_that_ends_early_names_the_episode(read, tmp_path):
     write_video(max(write_lerobot(tmp_path / "cups").rglob("*.mp4")), demonstration(2)["wrist_view"][:-1])
     with pytest.raises(InputError, match=r"episode cups/2: .*truncated.*no frame at 2.05 s"):
-        read(tmp_path / "cups", **LEROBOT)
+        read(tmp_path / "cups", **POSES)
 
 
 def test_metadata_saved_on_windows_reads_the_same_and_cannot_point_outside(read, tmp_path):
     root = write_lerobot(tmp_path, "v2.1", "image")
     for path in (root / "meta").iterdir():
         path.write_text(path.read_text() + "\n", encoding="utf-8-sig", newline="\r\n")
-    assert len(read(root, **LEROBOT)) == 3
+    assert len(read(root, **POSES)) == 3
     info = root / "meta/info.json"
     info.write_bytes(info.read_bytes().replace(b'"data/', b'"../data/'))
     with pytest.raises(InputError, match="points outside"):
-        read(root, **LEROBOT)
+        read(root, **POSES)

@@ -67,3 +67,12 @@ def test_a_shadow_run_is_no_demonstration(read, tmp_path):
     record(tmp_path / "run.mcap", two_episodes, shadow=True)
     with pytest.raises(InputError, match="shadow run"):
         read(tmp_path, format="recording")
+
+
+def test_a_skip_must_match_an_episode_or_a_whole_file(read, tmp_path):
+    record(tmp_path / "run.mcap", two_episodes)
+    (tmp_path / "broken.mcap").write_bytes(b"not a recording")
+    assert [found.name for found in read(tmp_path, format="recording", skip=["bro*", "run/1"])] == ["run/2"]
+    for entry in ("run/3", "run.mcap/2", "run"):
+        with pytest.raises(InputError, match=f"`{entry}` matches no episode"):
+            read(tmp_path, format="recording", skip=["broken/*", entry])

@@ -18,6 +18,8 @@ from twoam_train.samples import Samples
 from twoam_train.transfers import can_find_transfers
 
 RATE_TOLERANCE = ASPECT_TOLERANCE = 0.02
+INSTRUCTION_CHANCE, CHANCE_WHEN_VAGUE = 0.1, 0.5
+"""With no name and no point, `pick up the object` is vague, and only the instruction says which object is meant."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Demonstration:
     steps: Array
     """The steps that can be drawn: those with views and something to be told."""
     weight: float
+    instruction_chance: float
     stride: float
     """How many of its steps pass in one of the policy's."""
     aspect_ratios: Sequence[float] = ()
@@ -57,8 +60,12 @@ class Demonstration:
         actions = episode.expressed(goals, body.target, contract.action).astype(np.float32)
         state = episode.expressed(episode.state, body.state, contract.state).astype(np.float32)
         stride = stride if abs(stride - 1) > RATE_TOLERANCE else 1
+        if (chance := settings.instruction_probability) is None:
+            points = contract.takes_hints and not np.isnan(labels.grasp).all()
+            vague = not points and any(binding.item is None for _, binding in labels.transfers)
+            chance = CHANCE_WHEN_VAGUE if vague else INSTRUCTION_CHANCE
         found = Demonstration(
-            episode.name, state, actions, contract.action, labels, episode.views, steps, origin.weight, stride
+            episode.name, state, actions, contract.action, labels, episode.views, steps, origin.weight, chance, stride
         )
         views = found.read(steps[-1])  # A truncated file should stop the run now, not hours into it.
         _check_calibration(origin, views[0])
@@ -117,7 +124,7 @@ class Demonstrations:
         views = np.array([[resize(view, self._contract.image_size) for view in e.read(step)] for e, step in moments])
         leads = rng.integers(*self._settings.move_window, count, endpoint=True)
         points = np.stack([episode.points(step, lead) for (episode, step), lead in zip(moments, leads, strict=True)])
-        whole_task = rng.random(count) < self._settings.instruction_probability
+        whole_task = rng.random(count) < [episode.instruction_chance for episode, _ in moments]
         subtasks = [
             (whole and episode.labels.instructions[step]) or episode.labels.subtasks[step]
             for (episode, step), whole in zip(moments, whole_task, strict=True)

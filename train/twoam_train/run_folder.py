@@ -135,9 +135,8 @@ class RunFolder:
             raise InputError(f"{self._progress_file} has format version {saved.version}, not {VERSION}. Upgrade twoam")
         if saved.step == 0:
             return None
-        old, new = (
-            msgspec.json.decode(msgspec.json.encode(config)) for config in (upgraded(saved.config), self._config)
-        )
+        saved = _from_version_1(saved, self._config) if saved.version == 1 else saved
+        old, new = (msgspec.json.decode(msgspec.json.encode(config)) for config in (saved.config, self._config))
         changes = [
             f"{key} was {before}"
             for key, before in _differences(old, new)
@@ -148,6 +147,14 @@ class RunFolder:
         if changes:
             raise InputError(f"{self._path} holds a run with other settings: {'; '.join(changes)}. {_FRESH}")
         return saved
+
+
+def _from_version_1(saved: Progress, config: Config) -> Progress:
+    """It wrote out an `instruction_probability` of 0.1 where its config, like `config`, gave none."""
+    replace, old = msgspec.structs.replace, upgraded(saved.config)
+    if (old.data.instruction_probability, config.data.instruction_probability) == (0.1, None):
+        old = replace(old, data=replace(old.data, instruction_probability=None))
+    return replace(saved, config=old)
 
 
 def _differences(before: Any, after: Any, key: str = "") -> Iterator[tuple[str, Any]]:

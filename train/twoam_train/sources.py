@@ -44,7 +44,7 @@ def open_data(settings: DataSettings, contract: Contract) -> Data:
     say(f"{len(episodes)} episodes, {sum(len(episode.steps) for episode in episodes):,} frames, {held} held out")
     holdout = Demonstrations(shuffled[:held], settings, contract) if held else None
     statistics = measure(*train.draw_motions(rng, STATISTICS_DRAWS * DRAW_SIZE), contract)
-    return Data(train, holdout, statistics, _sentences(episodes, settings), _aspect_ratios(episodes, contract))
+    return Data(train, holdout, statistics, _sentences(episodes), _aspect_ratios(episodes, contract))
 
 
 def read_demonstrations(settings: DataSettings, contract: Contract) -> Iterator[Demonstration]:
@@ -85,10 +85,10 @@ def _open_source(source: Source, contract: Contract, rng: np.random.Generator) -
     )
 
 
-def _sentences(episodes: Sequence[Demonstration], settings: DataSettings) -> dict[str, str | None]:
+def _sentences(episodes: Sequence[Demonstration]) -> dict[str, str | None]:
     sentences: dict[str, str | None] = {}
     for episode in reversed(episodes):
-        instructions = episode.labels.instructions if settings.instruction_probability else ()
+        instructions = episode.labels.instructions if episode.instruction_chance else ()
         sentences |= dict.fromkeys(filter(None, [*episode.labels.subtasks, *instructions]), episode.name)
     return sentences
 

@@ -81,7 +81,7 @@ def disobeys(trace: Trace) -> bool:
 
 def looks_reversed(trace: Trace) -> bool:
     """Read backwards, a pick starts with fingers that are shut on nothing, and they open to carry."""
-    opened = stretches(trace.measured < trace.measured[0] - MOVED)
+    opened = stretches(~holding(trace.commanded))
     if trace.measured[0] < SHUT or not opened:
         return False
     if len(opened) == 1 and trace.measured[-1] >= SHUT:

@@ -103,8 +103,8 @@ class DataSettings(Settings, frozen=True):
     """The controller's goal, or the paper's label: the pose measured on the next frame, which lags behind it."""
     move_window: tuple[Steps, Steps] = (10, 20)
     """A move hint is where the hand will be this many steps later."""
-    instruction_probability: Annotated[float, Meta(ge=0, le=1)] = 0.1
-    """How often the episode's own instruction stands in for the subtask."""
+    instruction_probability: Annotated[float, Meta(ge=0, le=1)] | None = None
+    """How often the episode's own instruction stands in for the subtask. By default it depends on the labels."""
     holdout: Annotated[float, Meta(ge=0, lt=1)] = 0.0
     """The share of episodes that is kept out of training, to measure the loss on."""
     wording: Wording = Wording()
