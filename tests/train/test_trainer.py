@@ -193,7 +193,8 @@ def launch_two(out, *settings):
     command = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
     command += ["--main_process_port", str(port), "-m", "twoam_train.cli", TOY, "--out", out]
     command += [word for setting in settings for word in ("--set", setting)]
-    env = os.environ | {"PYTHONPATH": str(TOY.parents[1]), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    path = os.pathsep.join(filter(None, [str(TOY.parents[1]), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     result = subprocess.run(command, env=env | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stderr
