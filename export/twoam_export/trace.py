@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import onnx_ir as ir
 import torch
@@ -62,7 +61,16 @@ class _StepCalls(nn.Module):
     def forward(self, *tensors: Tensor) -> Tensor:
         return self.step(*pytree.tree_unflatten(tensors, self._structure))
 
-    def placeholder(self, *arguments: Any) -> Tensor:
+    @contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """Only its `forward` is replaced, as its other methods may be what calls that."""
+        self.step.forward = self._placeholder
+        try:
+            yield
+        finally:
+            del self.step.forward
+
+    def _placeholder(self, *arguments: Any) -> Tensor:
         tensors, self._structure = pytree.tree_flatten(arguments)
         self._arguments = {f"argument_{index}": (x.shape, x.dtype) for index, x in enumerate(tensors)}
         like = tensors[0]
@@ -112,7 +120,7 @@ def trace(
         if step is None:
             return _export(module, inputs, outputs, rows, opset)
         calls = _StepCalls(step)
-        with patch.object(step, "forward", calls.placeholder):
+        with calls.standing_in():
             whole = _export(module, inputs, outputs, rows, opset)
         return _inlined(whole, calls.export(opset))
 

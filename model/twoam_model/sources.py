@@ -19,7 +19,7 @@ _POLICY = "model.safetensors"
 _POLICY_FOLDERS = (".", "pretrained_model", "checkpoints/last/pretrained_model")
 """Where LeRobot and openpi keep it: in a policy's folder, in one step's, and in a whole run's."""
 _BESIDE_POLICY = ["config.json", "policy_*", "tokenizer/*", "assets/*.json", "metadata.pt", "adapter_config.json"]
-_OTHER_FILES = ["*.pt", "*.safetensors", *starvla.FILES]
+_OTHER_FILES = ["*.pt", "steps_*.safetensors", "checkpoints/*.safetensors", "checkpoints/*.json", *starvla.FILES]
 
 
 def open_checkpoint(
@@ -59,7 +59,6 @@ def _file(name: str) -> Path:
     folder = hub.folder(name, [_POLICY, *_BESIDE_POLICY])
     if policies := [path for place in _POLICY_FOLDERS if (path := folder / place / _POLICY).is_file()]:
         return policies[0]
-    unsupported.check_folder(folder)
     folder = hub.folder(name, _OTHER_FILES)
     if newest := starvla.newest_checkpoint(folder):
         return newest
@@ -72,5 +71,6 @@ def _file(name: str) -> Path:
     )
     files = sorted(file for pattern in patterns for file in folder.glob(pattern))
     if len(files) != 1:
+        unsupported.check_folder(folder)
         raise InputError(f"{name} holds {len(files)} checkpoints, so name one file: {', '.join(map(str, files))}")
     return files[0]

@@ -88,7 +88,9 @@ def test_a_full_size_smolvla_on_smolvlm2_drives_libero_in_int8(starter_bundle, t
 
     bundle = tmp_path / "int8.twoam"
     calibration = drive(starter_bundle, "starter")
-    assert main([*options, "--precision", "int8", "--calibrate", str(calibration), "--out", str(bundle)]) == 0
+    assert (
+        main([*options, "--precision=int8", "--samples=4", "--calibrate", str(calibration), "--out", str(bundle)]) == 0
+    )
     report = msgspec.json.decode((bundle / PARITY).read_bytes(), type=Report)
     print({name: f"{error:.1%}" for name, error in report.stages.items()})
     assert report.source == calibration.name and max(report.stages.values()) < TOLERANCES["int8"].stage
