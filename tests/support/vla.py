@@ -133,7 +133,7 @@ def lerobot(
     _write(folder / "tokenizer/tokenizer.json", json.loads(TOKENIZER.to_str()))
 
     def actions(observation, task, noise):
-        views = [_lerobot_view(observation.images[name], side, smol, -1 if old and not smol else 0) for name in cameras]
+        views = [lerobot_view(observation.images[name], side, smol, -1 if old and not smol else 0) for name in cameras]
         state = _normalised(observation.state, stats[0], mode)
         if kind == "pi05":
             ids = _state_prompt(task, np.pad(state, (0, PADDED - state_dim)) if old else state)
@@ -253,7 +253,7 @@ def _state_prompt(task, state):
     return _ids(f"<bos>Task: {_tidy(task)}, State: {' '.join(map(str, bins))};\nAction: ")
 
 
-def _lerobot_view(image, side, to_corner, fill):
+def lerobot_view(image, side, to_corner, fill):
     ratio = max(image.shape[:2]) / side
     height, width = (int(length / ratio) for length in image.shape[:2])
     view = F.interpolate(torch.from_numpy(image).permute(2, 0, 1)[None] / 255, (height, width), mode="bilinear")[0]
