@@ -64,6 +64,11 @@ class Family(Protocol):
     config: type[Settings]
     workloads: Sequence[str]
     """The names that follow `random:`."""
+    files: Sequence[str]
+    """Patterns for what it needs of a Hugging Face repository."""
+
+    def find(self, folder: Path) -> Path | None:
+        """The weights file to take, if `folder` is laid out as this family's trainers leave it."""
 
     def recognises(self, content: Mapping[str, Any]) -> bool:
         """Whether the content of another project's weights file is this family's."""

@@ -10,16 +10,18 @@ from twoam.config import suggest
 from twoam.errors import InputError
 from twoam_model import unsupported
 from twoam_model.checkpoint import FORMAT, STARTER, Checkpoint
-from twoam_model.families.qwen_flow.starvla import run as starvla
 from twoam_model.families.registry import FAMILIES
 from twoam_model.family import Options
 from twoam_model.weights import read_file
 
-_POLICY = "model.safetensors"
-_POLICY_FOLDERS = (".", "pretrained_model", "checkpoints/last/pretrained_model")
-"""Where LeRobot and openpi keep it: in a policy's folder, in one step's, and in a whole run's."""
-_BESIDE_POLICY = ["config.json", "policy_*", "tokenizer/*", "assets/*.json", "metadata.pt", "adapter_config.json"]
-_OTHER_FILES = ["*.pt", "steps_*.safetensors", "checkpoints/*.safetensors", "checkpoints/*.json", *starvla.FILES]
+_CANDIDATES = (
+    "*.pt",
+    "steps_*.safetensors",
+    "checkpoints/*.pt",
+    "checkpoints/*.safetensors",
+    "checkpoints/*/*/model.safetensors",
+)
+"""A folder that is no family's run must hold just one of these."""
 
 
 def open_checkpoint(
@@ -35,7 +37,7 @@ def open_checkpoint(
         options.allow(f"{path}, which describes itself")
         return Checkpoint.from_content(content, str(path))
     if (family := next((family for family in FAMILIES if family.recognises(content)), None)) is None:
-        if path.name == _POLICY:
+        if path.suffix.lower() == ".safetensors":
             unsupported.check_folder(path.parent)
         raise unsupported.file(path, content)
     checkpoint = Checkpoint(*family.load(path, content, options))
@@ -55,21 +57,11 @@ def _file(name: str) -> Path:
     unsupported.check_address(name)
     if not hub.is_repository(name) and not Path(name).is_dir():
         return Path(name)
-    # A policy's repository often holds every step of its training too, which need not be downloaded.
-    folder = hub.folder(name, [_POLICY, *_BESIDE_POLICY])
-    if policies := [path for place in _POLICY_FOLDERS if (path := folder / place / _POLICY).is_file()]:
-        return policies[0]
-    folder = hub.folder(name, _OTHER_FILES)
-    if newest := starvla.newest_checkpoint(folder):
-        return newest
-    patterns = (
-        "*.pt",
-        "steps_*.safetensors",
-        "checkpoints/*.pt",
-        "checkpoints/*.safetensors",
-        f"checkpoints/*/pretrained_model/{_POLICY}",
-    )
-    files = sorted(file for pattern in patterns for file in folder.glob(pattern))
+    for family in FAMILIES:
+        if found := family.find(hub.folder(name, list(family.files))):
+            return found
+    folder = hub.folder(name, [*_CANDIDATES, "checkpoints/*.json"])
+    files = sorted(file for pattern in _CANDIDATES for file in folder.glob(pattern))
     if len(files) != 1:
         unsupported.check_folder(folder)
         raise InputError(f"{name} holds {len(files)} checkpoints, so name one file: {', '.join(map(str, files))}")

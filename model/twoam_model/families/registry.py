@@ -7,7 +7,8 @@ from twoam_model.families.qwen_flow.family import QwenFlow
 from twoam_model.families.smolvla.family import SmolVla
 from twoam_model.family import Family
 
-FAMILIES: tuple[Family, ...] = (QwenFlow(), Pi(), SmolVla())
+FAMILIES: tuple[Family, ...] = (Pi(), SmolVla(), QwenFlow())
+"""In the order of asking. Those that download least of a repository come first."""
 
 
 def named(name: str) -> Family:

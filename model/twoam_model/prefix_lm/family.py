@@ -1,6 +1,7 @@
 """The part of a `Family` that is the same for every prefix model."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,8 +16,26 @@ from twoam_model.prefix_lm.config import PrefixConfig
 from twoam_model.prefix_lm.model import PrefixModel
 from twoam_model.stages import StageModule
 
+_WEIGHTS = "model.safetensors"
+_PLACES = (".", "pretrained_model", "checkpoints/last/pretrained_model")
+"""Where LeRobot and openpi keep them: in a policy's folder, in one step's, and in a whole run's."""
+
 
 class PrefixFamily:
+    files: Sequence[str] = (
+        _WEIGHTS,
+        "config.json",
+        "adapter_config.json",
+        "policy_*",
+        "tokenizer/*",
+        "assets/*.json",
+        "metadata.pt",
+    )
+    """A policy's repository often holds every step of its training too, which need not be downloaded."""
+
+    def find(self, folder: Path) -> Path | None:
+        return next((path for place in _PLACES if (path := folder / place / _WEIGHTS).is_file()), None)
+
     def check_tokenizer(self, config: PrefixConfig, spec: Spec, prompt: PromptEncoder) -> None:
         # A token table may be padded, and PaliGemma's tokenizer has one token, <image>, beyond it.
         fits = config.vocabulary / 2 < prompt.vocabulary <= config.vocabulary + 1

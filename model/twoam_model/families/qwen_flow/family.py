@@ -14,6 +14,7 @@ from twoam.spec import Spec
 from twoam_model.families.qwen_flow import stages, starvla, synthetic
 from twoam_model.families.qwen_flow.config import ModelConfig
 from twoam_model.families.qwen_flow.model import ActionModel, Inputs
+from twoam_model.families.qwen_flow.starvla import run
 from twoam_model.family import Contents, Options, Request, Tensors
 from twoam_model.layers import weights_as
 from twoam_model.stages import StageModule
@@ -23,6 +24,10 @@ class QwenFlow:
     name = "qwen_flow"
     config: type[Settings] = ModelConfig
     workloads: Sequence[str] = tuple(synthetic.WORKLOADS)
+    files: Sequence[str] = ("*.pt", "steps_*.safetensors", "*/*.safetensors", *run.FILES)
+
+    def find(self, folder: Path) -> Path | None:
+        return run.newest_checkpoint(folder)
 
     def recognises(self, content: Mapping[str, Any]) -> bool:
         return starvla.is_starvla(content)
