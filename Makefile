@@ -92,5 +92,5 @@ bench: .venv/.dev
 
 .cache/lerobot-%: | .venv/.dev
 	$(BIN)/uv venv --clear $@.part --relocatable
-	$(BIN)/uv pip install --python $@.part lerobot==$* torch==2.7.1
+	$(BIN)/uv pip install --python $@.part lerobot==$* torch==2.7.1 "av<16"
 	mv $@.part $@

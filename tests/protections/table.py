@@ -544,7 +544,7 @@ FAULTS = {
         ),
         Removal(
             f"{TRAIN}data/lerobot.py",
-            "                plausibility.check_gripper(traces, settings.starts_closed)\n",
+            "                plausibility.check_gripper(traces, stored, settings.starts_closed)\n",
             "",
             "train/test_published.py::test_a_contradiction_is_refused_with_its_cause_and_no_advice_to_skip",
         ),

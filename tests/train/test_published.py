@@ -266,9 +266,11 @@ def test_data_that_does_start_with_a_shut_gripper_can_say_so(read, tmp_path):
     assert len(read(write(tmp_path, with_gripper(lambda g: 1 - g)), **POSES, starts_closed=True)) == 3
 
 
-def test_an_so101_that_rests_shut_and_squeezes_is_read_as_it_is(read, tmp_path):
-    command = np.repeat([1.0, 35, 2, 35, 1], 8)
-    measured = np.repeat([1.0, 35, 14, 35, 1], 8)
+@pytest.mark.parametrize(
+    ("command", "measured"), [([1.0, 35, 2, 35, 1], [1.0, 35, 14, 35, 1]), ([5.0, 4, 2, 3, 5], [5.0, 4, 3, 3, 5])]
+)
+def test_an_so101_that_rests_shut_and_grasps_or_pushes_is_read_as_it_is(read, tmp_path, command, measured):
+    command, measured = np.repeat([command, measured], 8, axis=1)
     joints = np.linspace([0, -100, 98, 70, 0], [20, 30, -40, 90, 5], 40)
     demo = demonstration(0) | {"state": np.c_[joints, measured], "action": np.c_[joints, command]}
     cameras = {"observation.images.front": "agent_view", "observation.images.wrist": "wrist_view"}

@@ -98,10 +98,14 @@ class _DataSet:
             raise Contradiction(contradictions[0])
 
         widths = []
-        for part in declaration.body.target:
-            if isinstance(part, Gripper):
+        for stored in declaration.state:
+            if (
+                isinstance(stored, Gripper)
+                and stored.mode == "absolute"
+                and (part := stored.standard) in declaration.body.target
+            ):
                 traces = [self._trace(motion, part) for motion in motions]
-                plausibility.check_gripper(traces, settings.starts_closed)
+                plausibility.check_gripper(traces, stored, settings.starts_closed)
                 if gripper.is_width(traces) if settings.gripper_is_width is None else settings.gripper_is_width:
                     widths.append(part)
         return widths

@@ -112,10 +112,10 @@ def check_velocities(actions: Array, parts: Parts, state: Array, body: Body) -> 
                 )
 
 
-def check_gripper(traces: Sequence[Trace], starts_closed: bool) -> None:
-    """One gripper through several episodes, as no single one proves anything."""
+def check_gripper(traces: Sequence[Trace], stored: Gripper, starts_closed: bool) -> None:
+    """One gripper through several episodes, as no single one proves anything. `stored` is its part of the state."""
     moving = list(filter(gripper.moves, traces))
-    if _mostly(gripper.is_in_metres, traces):
+    if (stored.open, stored.closed) in ((0, 1), (1, 0)) and _mostly(gripper.is_in_metres, traces):
         raise Contradiction(f"the gripper barely moves, and is likely a width in metres. {_ENDS}, such as [0.08, 0]")
     if _mostly(gripper.disobeys, moving):
         raise Contradiction(f"the gripper opens when it is told to close. {_ENDS}, in an action and in a state")
