@@ -72,7 +72,7 @@ class LiberoOptions(Settings, frozen=True, kw_only=True):
 
 def needs_stock_look(embodiment: Embodiment) -> bool:
     """Only a policy with twoam's own views and actions can have learnt from its lighter meshes."""
-    return (embodiment.cameras, embodiment.action) != (STANDARD_VIEWS, POSE_AND_GRIPPER)
+    return embodiment.stock_look or (embodiment.cameras, embodiment.action) != (STANDARD_VIEWS, POSE_AND_GRIPPER)
 
 
 class LiberoWorld:
@@ -126,6 +126,9 @@ class LiberoWorld:
             self._stock_look = not self._stock_look
             self.simulation = Simulation(self.task.scene, self._stock_look)
             self.reset()
+
+    def extend_horizon(self, factor: int) -> None:
+        self.task = dataclasses.replace(self.task, horizon=factor * self.task.horizon)
 
     def read(self) -> Reading:
         state = self.simulation.state

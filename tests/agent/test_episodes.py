@@ -137,6 +137,23 @@ def test_clicking_a_bowl_and_a_plate_moves_that_bowl_to_that_plate(libero_run, t
         assert after.position(other) == pytest.approx(before.position(other), abs=0.01)
 
 
+def test_with_default_settings_a_vlm_that_takes_seconds_finishes_in_real_time(libero_run, server):
+    run, truth = libero_run(1, "--real-time", f"--vlm={server.url}", "--model=m", "--no-console")
+    oracle = Oracle(lambda: sight(truth(), 1))
+
+    def slowly(request):
+        answer = oracle(request)
+        time.sleep(5.2)
+        return answer
+
+    server.answer = slowly
+    with run:
+        assert run.finish() == 0, run.lines
+    (result,) = (line for line in run.lines if line.startswith("LIBERO-Mem T1"))
+    print(result)
+    assert "strict success" in result and TASKS[1].horizon < int(result.split()[-4]) < 20 * TASKS[1].horizon
+
+
 def test_twoam_eval_runs_the_protocol_against_an_endpoint(starter_bundle, server, tmp_path):
     server.replies({"subtask": "pick up the bowl", "grasp": None, "place": None, "move": None, "done": False})
     arguments = ["--agent=vlm", f"--vlm={server.url}", "--model=m", "--tasks=1", "--episodes=1", "--json=scores.json"]

@@ -20,9 +20,9 @@ from twoam_runtime.operator.console.relay import LIFT_M
 from twoam_runtime.robots import Reading, cameras_of
 from twoam_runtime.run.episode import episode_rules
 from twoam_runtime.run.loop import Loop, Peers
+from twoam_runtime.run.runner import THINKING_HORIZONS
 from twoam_runtime.workers import InlineWorker
 from twoam_sim.robot import open_robot
-from twoam_sim.tasks import Task
 
 TICKS_A_MOVE = 8
 
@@ -142,8 +142,7 @@ def test_the_starter_lifts_the_bowl_three_times(starter_bundle, server, open_age
         Policy.load(starter_bundle, threads=1) as policy,
         closing(open_robot({"task": 3, "episode": episode}, time.monotonic)) as world,
     ):
-        # The benchmark's 16 s allow no time for thinking.
-        world.task = Task(**vars(world.task) | {"horizon": 20 * (30 + 24 * reply_s)})
+        world.extend_horizon(THINKING_HORIZONS)
         server.answer = Oracle(lambda: sight(world.truth(), 3))
         peers = Peers(policy, InlineWorker(clock, 0.1), open_agent(), InlineWorker(clock, round_time(server, reply_s)))
         operator = Clicks(world) if clicks else OperatorInput

@@ -8,6 +8,8 @@ from support.demos import demonstration, read_frame
 from twoam import pose
 from twoam.errors import InputError
 from twoam.libero import BASE_IN_WORLD
+from twoam_sim.robot import needs_stock_look
+from twoam_train.config import load_config
 from twoam_train.data.libero import libero_goals
 
 STEM = "KITCHEN_SCENE1_7_swap_the_2_bowls_on_their_plates_using_the_empty_plate"
@@ -92,3 +94,14 @@ def test_a_truncated_file_is_named(read, folder, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:-100])
     with pytest.raises(InputError, match=f"{name.partition('.')[0]}.* truncated"):
         read(folder, format="libero-mem")
+
+
+def test_a_policy_that_learnt_from_liberos_own_images_is_shown_them_in_the_simulator(folder, tmp_path):
+    def needs_them(data_set):
+        return needs_stock_look(load_config("paper-4b", [f"data.sets=[{{ {data_set} }}]"]).final_contract())
+
+    with h5py.File(raw := tmp_path / "raw.hdf5", "w") as file:
+        file["data/demo_1/states"] = np.zeros(3)
+    assert needs_them(f'format = "libero-mem", path = "{folder}"')
+    assert needs_them('format = "lerobot", path = "set", layout = "libero", gripper = [-1, 1]')
+    assert not needs_them(f'format = "libero-mem", path = "{raw}"')

@@ -19,7 +19,7 @@ _FIXED = {
     "hints": "hints in its own wording",
     "noise_width": "with as much noise as its actions need",
 }
-_FROM_DATA = {"state", "action", "cameras", "aliases", "simulator_only", "aspect_ratios", "takes_hints"}
+_FROM_DATA = {"state", "action", "cameras", "aliases", "simulator_only", "stock_look", "aspect_ratios", "takes_hints"}
 
 
 def taught(chosen: Mapping[str, Any], sets: Sequence[DataSet], start: Contract | None) -> Contract:
@@ -48,6 +48,7 @@ def _of_data(sets: Sequence[DataSet], chosen: Mapping[str, Any]) -> dict[str, An
         return {}
     first, *others = map(describe, sets)
     fields: dict[str, Any] = {"simulator_only": all(found.simulator_only for found in (first, *others))}
+    fields["stock_look"] = any(found.stock_look for found in (first, *others))
     if "cameras" not in chosen:
         fields |= {"cameras": first.cameras, "aliases": first.aliases}
     elif isinstance(cameras := chosen["cameras"], list):

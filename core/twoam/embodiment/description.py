@@ -37,6 +37,8 @@ class Embodiment(Settings, frozen=True, kw_only=True):
     action: Annotated[Parts, Meta(min_length=1)] = POSE_AND_GRIPPER
     simulator_only: bool = False
     """Its actions suit a simulator's controller, so they never drive hardware."""
+    stock_look: bool = False
+    """It learnt from LIBERO's own images, so twoam's LIBERO must not draw its lighter meshes for it."""
     hints: Wording = Wording()
 
     def __post_init__(self) -> None:

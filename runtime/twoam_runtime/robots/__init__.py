@@ -78,6 +78,13 @@ class PlansHome(Robot, Protocol):
 
 
 @runtime_checkable
+class Extendable(Robot, Protocol):
+    """A simulator whose horizon is a benchmark's, which allows no time for thinking."""
+
+    def extend_horizon(self, factor: int) -> None: ...
+
+
+@runtime_checkable
 class Sighted(Robot, Protocol):
     """A robot that brings its own cameras, and closes them. Any other takes them from the config."""
 

@@ -30,7 +30,7 @@ from twoam_runtime.recording import Header
 from twoam_runtime.recording.recorder import Recorder
 from twoam_runtime.recording.video import VideoSink
 from twoam_runtime.recording.writer import RecordingWriter
-from twoam_runtime.robots import Robot, Sighted, World, cameras_of
+from twoam_runtime.robots import Extendable, Robot, Sighted, World, cameras_of
 from twoam_runtime.robots.fit import check_limits, fit
 from twoam_runtime.run.aspect import check_cameras
 from twoam_runtime.run.config import FILE_NAME, Config
@@ -41,6 +41,8 @@ from twoam_runtime.workers import ThreadWorker
 
 VIEW_HZ = 10.0
 RENDERED_CONSOLE_HZ = 4.0
+THINKING_HORIZONS = 20
+"""How many of a benchmark's horizons a VLM gets in real time. One that takes 10 s a reply needs about twelve."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,11 @@ class Runner:
         log(f"{robot.info.name}, {'in lockstep' if rules.pacing.lockstep else 'in real time'}; {policy.description}")
         for notice in self._notices(rules):
             log(f"notice: {notice}")
+        endings = ["ended", "fault"]
+        if self._agent == "vlm" and not pacing.lockstep and isinstance(robot, Extendable):
+            robot.extend_horizon(THINKING_HORIZONS)
+            endings.append("done")
+            log(f"notice: the VLM has {THINKING_HORIZONS} times the task's horizon, so this is no benchmark score")
 
         header = Header(
             rules=rules,
@@ -137,7 +144,7 @@ class Runner:
 
         def is_over(tick: Tick) -> bool:
             self.fault = tick.after.fault
-            ended = world is not None and rules.has_agent and tick.record.outputs.mode in ("ended", "fault")
+            ended = world is not None and rules.has_agent and tick.record.outputs.mode in endings
             watched = console is not None and console.watched  # Its operator may clear the fault, or go again.
             return (ended and not watched) or clock.now() >= end_s or (keys is not None and keys.quit)
 

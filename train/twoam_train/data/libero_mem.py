@@ -3,6 +3,7 @@
 import mmap
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -56,15 +57,25 @@ class _ChosenViews:
         return [both[camera] for camera in self.cameras]
 
 
-def describe(_path: Path, _settings: LiberoMemSet) -> Embodiment:
-    return Embodiment(simulator_only=True)
+def describe(path: Path, _settings: LiberoMemSet) -> Embodiment:
+    return Embodiment(simulator_only=True, stock_look=any(map(_has_images, _files(path))))
+
+
+def _files(path: Path) -> list[Path]:
+    return sorted(f for f in path.iterdir() if f.suffix.lower() in (".hdf5", ".h5")) if path.is_dir() else [path]
+
+
+def _has_images(path: Path) -> bool:
+    """twoam draws the others' views itself. Damage is left for the reader to name, or for `skip` to leave out."""
+    with suppress(OSError, KeyError, StopIteration), h5py.File(path, "r", locking=False) as file:
+        return CAMERAS[0] in next(iter(file["data"].values()))
+    return False
 
 
 def read_episodes(path: Path, settings: LiberoMemSet, policy: Embodiment, skips: Skips) -> Iterator[Episode]:
     cameras = choose_cameras(describe(path, settings), policy, str(path))
-    files = sorted(f for f in path.iterdir() if f.suffix.lower() in (".hdf5", ".h5")) if path.is_dir() else [path]
     metainfo = _read_metainfo(path if path.is_dir() else path.parent, settings.metainfo)
-    for file in files:
+    for file in _files(path):
         if skips.file(file.stem):
             continue
         if not (numbered := re.match(r"KITCHEN_SCENE1_(\d+)_", file.name, re.IGNORECASE)):
