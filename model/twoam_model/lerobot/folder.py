@@ -102,7 +102,8 @@ class Folder(Generic[Config]):
         if not (path / PREPROCESSOR).is_file():
             raise InputError(
                 f"{path} has no {PREPROCESSOR}. Copy the whole pretrained_model folder. If LeRobot 0.3 or older wrote "
-                f"it, run: python -m lerobot.processor.migrate_policy_normalization --pretrained-path {path}"
+                "it, export the copy that this makes: "
+                f"python -m lerobot.processor.migrate_policy_normalization --pretrained-path {path}"
             )
         self._steps: dict[str, _Step] = {}
         for file in (path / PREPROCESSOR, path / POSTPROCESSOR):
