@@ -63,7 +63,12 @@ def test_a_frame_that_is_flagged_corrupt_is_skipped(monkeypatch):
 
 
 def test_a_realsense_error_is_still_an_exception_once_gstreamer_is_loaded():
-    code = "from twoam_runtime.cameras import csi, realsense; realsense.rs.frame_queue(1).wait_for_frame(1)"
+    code = """
+from twoam_runtime.cameras import csi
+csi.Gst.init(None)
+from twoam_runtime.cameras import realsense
+realsense.rs.frame_queue(1).wait_for_frame(1)
+"""
     assert "RuntimeError" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
 
 

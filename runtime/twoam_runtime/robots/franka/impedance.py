@@ -1,8 +1,4 @@
-"""The springs that pull the arm to its reference: one at the hand, or one in each joint.
-
-franky can feed an acceleration forward itself, but that force has no bound near a singularity. Here the spring leads
-the arm by the stretch that gives the acceleration, and so stays within `push_force_n`.
-"""
+"""The springs that pull the arm to its reference: one at the hand, or one in each joint."""
 
 from typing import Any, Protocol
 
@@ -39,6 +35,11 @@ class Impedance(Protocol):
 
 
 class CartesianImpedance(Impedance):
+    """franky can feed an acceleration forward itself, but that force has no bound near a singularity.
+
+    Here the spring leads the arm by the stretch that gives the acceleration, and so stays within `push_force_n`.
+    """
+
     def __init__(self, settings: FrankaSettings, model: Any, state: Any) -> None:
         self._settings, self._model, self._posture_rad = settings, model, state.q
         self._lead = np.zeros((2, 3))
@@ -64,6 +65,8 @@ class CartesianImpedance(Impedance):
 
 
 class JointImpedance(Impedance):
+    """It feeds no acceleration forward: on top of the damping, that overshoots where the targets turn sharply."""
+
     def __init__(self, settings: FrankaSettings, model: Any, state: Any) -> None:
         self._model, self._push_force_n = model, settings.push_force_n
         self._stiffness = np.array(settings.joint_stiffness_nm_rad)
@@ -71,19 +74,17 @@ class JointImpedance(Impedance):
         push_torque_nm = settings.collision_torque_nm * settings.push_force_n / settings.collision_force_n
         self._push_torques_nm = np.full_like(self._stiffness, push_torque_nm)
         self._push_torques_nm[WRIST] = min(push_torque_nm, PUSH_TORQUE_NM)
-        self._lead_rad = np.zeros_like(self._stiffness)
         self._force_per_torque = np.zeros((3, len(self._stiffness)))
 
     def motion(self, state: Any, acceleration: Array) -> Any:
         jacobian = self._model.zero_jacobian(franky.Frame.EndEffector, state)
         damped = jacobian @ jacobian.T + SHORTEST_LEVER_M**2 * np.eye(6)
         self._force_per_torque = np.linalg.solve(damped, jacobian)[XYZ]
-        self._lead_rad = self._model.mass(state) @ acceleration.ravel() / self._stiffness
         return franky.JointImpedanceTrackingMotion(stiffness=self._stiffness, **_joint_options())
 
     def reference(self, state: Any, place: Array, velocity: Array) -> Any:
         """franky bounds these springs only at hundreds of newtons, so the reference is kept near the arm instead."""
-        stretch_rad = place + self._lead_rad * velocity.any() - state.q
+        stretch_rad = place - state.q
         torques_nm = self._stiffness * stretch_rad
         force_n = np.abs(self._force_per_torque @ torques_nm).max()
         excess = max(1.0, force_n / self._push_force_n, *np.abs(torques_nm) / self._push_torques_nm)
