@@ -16,6 +16,9 @@ PUSH_TORQUE_NM = 8.0
 WRIST = slice(4, None)
 POSTURE_NM_RAD = 10.0
 MAX_APPARENT_KG = 100.0
+JOINT_DAMPING, HAND_DAMPING_N_S_M = 0.6, 200.0
+"""The first is per root of a joint's stiffness. Damping the whole arm in its joints would take three times as much, and
+set light motions such as the elbow's swing oscillating, as torques may change by only 1 Nm a millisecond."""
 SHORTEST_LEVER_M = 0.05
 """Near a singularity the least torque is a great force, and a spring that allowed for all of it could not move."""
 FRICTION_NM = (0.5, 0.5, 0.4, 0.4, 0.3, 0.3, 0.2)
@@ -80,7 +83,13 @@ class JointImpedance(Impedance):
         jacobian = self._model.zero_jacobian(franky.Frame.EndEffector, state)
         damped = jacobian @ jacobian.T + SHORTEST_LEVER_M**2 * np.eye(6)
         self._force_per_torque = np.linalg.solve(damped, jacobian)[XYZ]
-        return franky.JointImpedanceTrackingMotion(stiffness=self._stiffness, **_joint_options())
+        return franky.JointImpedanceTrackingMotion(
+            stiffness=self._stiffness,
+            damping=JOINT_DAMPING * np.sqrt(self._stiffness),
+            cartesian_stiffness=np.zeros(6),
+            cartesian_damping=np.repeat([HAND_DAMPING_N_S_M, 0], 3),
+            **_joint_options(),
+        )
 
     def reference(self, state: Any, place: Array, velocity: Array) -> Any:
         """franky bounds these springs only at hundreds of newtons, so the reference is kept near the arm instead."""
