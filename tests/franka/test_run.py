@@ -19,6 +19,7 @@ from support.shared import STARVLA
 from twoam import wire
 from twoam.messages import Command
 from twoam.steering import AgentView, Decision
+from twoam_runtime.control.limiters.joints import RANGE_MARGIN_RAD
 from twoam_runtime.control.limits import Limits
 from twoam_runtime.recording.reader import Recording
 from twoam_runtime.robots.franka.kinematics import FRANKA_HAND
@@ -154,7 +155,7 @@ def test_an_exported_bundle_drives_the_arm_for_a_minute_within_5_mm(tiny_bundle,
 
 
 def drive_by_joints(rig, simulator, seconds, *arguments):
-    """At 15 Hz, with no fault. It gives the limits that got in the way, and what the simulator's own hand did."""
+    """At 15 Hz, with no fault. It gives the limits that got in the way."""
     simulator("reset", (2, 2), RAISED_RAD)
     rig.start(*arguments, *within(RAISED_BOX_M))
     rig.press("resume")
@@ -174,17 +175,18 @@ def drive_by_joints(rig, simulator, seconds, *arguments):
     print(f"measured:   up to {speeds_m_s.max():.3f} m/s, {joint_rad_s:.2f} rad/s, {1e3 * outside_m:.1f} mm outside")
     assert rules.contract.rate_hz == 15 and sum(record.outputs.mode == "moving" for record in records) >= seconds * 15
     assert not any(record.outputs.mode == "fault" for record in records) and simulator("status")["starts"] == 1
-    assert outside_m < rules.limits.workspace_margin_m and travel_m > 0.2
-    assert joint_rad_s < 1.25 * rules.limits.joint_speed_rad_s  # It binds the targets, which pull the arm by springs.
-    assert (rules.limits.joint_min_rad < angles + 0.01).all() and (angles - 0.01 < rules.limits.joint_max_rad).all()
-    return {name for record in records for name in record.outputs.limited}, rms_m, outside_m, speeds_m_s.max()
+    # The limits bind the targets, which pull the arm by springs.
+    assert rms_m < 0.005 and outside_m < 0.005 and travel_m > 0.2
+    assert speeds_m_s.max() < 1.25 * rules.limits.speed_m_s and joint_rad_s < 1.25 * rules.limits.joint_speed_rad_s
+    beyond_rad = np.maximum(rules.limits.joint_min_rad - angles, angles - rules.limits.joint_max_rad).max()
+    print(f"measured:   and {beyond_rad:.3f} rad beyond a joint's range")
+    assert beyond_rad < RANGE_MARGIN_RAD
+    return {name for record in records for name in record.outputs.limited}
 
 
 @pytest.mark.parametrize("rig", ["joints"], indirect=True)
 def test_a_droid_policy_that_heads_out_of_the_box_and_the_range_is_kept_in_both(rig, simulator):
-    limited, rms_m, outside_m, peak_m_s = drive_by_joints(rig, simulator, 5, "--say", "0.6 0.2 0 -2.2 0 2.2 4 0")
-    assert limited >= {"workspace", "joint range"}
-    assert rms_m < 0.005 and outside_m < 0.005 and peak_m_s < 1.25 * Limits().speed_m_s
+    assert drive_by_joints(rig, simulator, 5, "--say", "0.6 0.2 0 -2.2 0 2.2 4 0") >= {"workspace", "joint range"}
 
 
 @pytest.mark.slow
