@@ -117,6 +117,8 @@ class Pose(Part, frozen=True, kw_only=True):
         return Pose(arm=self.arm)
 
     def decode(self, values: Array) -> Array:
+        if self == self.standard:
+            return values
         values = values * self._factors
         q = ROTATIONS[self.rotation].decode(values[..., 3:])
         if any(self.tool_rad):
