@@ -56,8 +56,9 @@ class Schedule(Message, frozen=True):
         runs_out = self.remaining <= min(lead, horizon // 2)
         # The actions beyond those that are meant to be executed play only while the next chunk is late.
         is_executed = self.remaining - (horizon - rules.executed) <= min(lead, rules.executed // 2)
-        grows_stale = self.waiting and now_s - self.observed_s + lead * rules.period_s >= rules.limits.chunk_age_s
-        return runs_out or is_executed or grows_stale
+        # A chunk that the guard slows can outlast its observation.
+        grows_stale = now_s - self.observed_s + lead * rules.period_s >= rules.limits.chunk_age_s
+        return runs_out or is_executed or (grows_stale and rules.version > 1)
 
     def ask(self, command: Command, now_s: float, rules: Rules) -> tuple["Schedule", ChunkRequest]:
         """The actions that will play during inference are pinned, so the new chunk grows out of them."""
