@@ -16,7 +16,7 @@ from twoam_runtime import Policy
 from twoam_runtime.clock import SimulatedClock
 from twoam_runtime.control.limits import Limits
 from twoam_runtime.control.rules import Pacing
-from twoam_runtime.operator.console.relay import LIFT_M
+from twoam_runtime.operator.console.clicked_move import LIFT_M
 from twoam_runtime.robots import Reading, cameras_of
 from twoam_runtime.run.episode import episode_rules
 from twoam_runtime.run.loop import Loop, Peers

@@ -53,6 +53,14 @@ def test_a_chunk_from_before_the_gripper_opened_does_not_close_it_again(closed_f
     assert len(grip_events(rig.arm.sent)) == 1
 
 
+def test_a_chunk_that_was_slowed_only_at_first_is_replaced_in_time():
+    def plan(state):
+        return state + np.eye(8)[1] * (0.1 + 0.001 * np.arange(16)[:, None])
+
+    rig = Rig(Scripted(plan), policy_s=0.3, limits=Limits(speed_m_s=0.055))
+    assert not any(output.starved for output in rig.run(200)) and not rig.events("notice")
+
+
 def play(path, limits):
     """`path` as one chunk, to its end."""
     policy = Scripted(lambda _: path, horizon=len(path))

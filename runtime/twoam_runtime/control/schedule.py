@@ -34,6 +34,8 @@ class Schedule(Message, frozen=True):
     latencies_s: tuple[float, ...] = ()
     waiting: bool = False
     """The guard has not yet reached the action that is playing, so it plays again."""
+    slowed: bool = False
+    """That has happened in this chunk, which may therefore outlast its observation."""
 
     @property
     def remaining(self) -> int:
@@ -56,9 +58,8 @@ class Schedule(Message, frozen=True):
         runs_out = self.remaining <= min(lead, horizon // 2)
         # The actions beyond those that are meant to be executed play only while the next chunk is late.
         is_executed = self.remaining - (horizon - rules.executed) <= min(lead, rules.executed // 2)
-        # A chunk that the guard slows can outlast its observation.
-        grows_stale = now_s - self.observed_s + lead * rules.period_s >= rules.limits.chunk_age_s
-        return runs_out or is_executed or (grows_stale and rules.version > 1)
+        grows_stale = self.slowed and now_s - self.observed_s + lead * rules.period_s >= rules.limits.chunk_age_s
+        return runs_out or is_executed or grows_stale
 
     def ask(self, command: Command, now_s: float, rules: Rules) -> tuple["Schedule", ChunkRequest]:
         """The actions that will play during inference are pinned, so the new chunk grows out of them."""
@@ -97,7 +98,7 @@ class Schedule(Message, frozen=True):
     def played(self, reached: bool) -> "Schedule":
         """After a tick of `wanted`. A chunk that the guard slows down plays more slowly as a whole."""
         if self.actions is None or not reached:
-            return replace(self, waiting=True)
+            return replace(self, waiting=True, slowed=True)
         pending = self.pending and replace(self.pending, consumed=self.pending.consumed + 1)
         return replace(self, actions=self.actions[1:], last_played=self.actions[0], pending=pending, waiting=False)
 
