@@ -55,9 +55,15 @@ class Limits(Settings, frozen=True, kw_only=True):
     def for_policy(self, contract: Contract) -> "Limits":
         """A robot's defaults are for chunks of 0.8 s at 20 Hz. Longer ticks and chunks are allowed their own length."""
         period_s = 1 / contract.rate_hz
-        chunk_s = (contract.executed or contract.horizon) * period_s
-        tick_gap_s = self.tick_gap_s + max(period_s - _USUAL_PERIOD_S, 0)
-        return replace(self, tick_gap_s=tick_gap_s, chunk_age_s=self.chunk_age_s + max(chunk_s - _USUAL_CHUNK_S, 0))
+        longer_tick_s = max(period_s - _USUAL_PERIOD_S, 0)
+        longer_chunk_s = max((contract.executed or contract.horizon) * period_s - _USUAL_CHUNK_S, 0)
+        return replace(
+            self,
+            tick_gap_s=self.tick_gap_s + longer_tick_s,
+            chunk_age_s=self.chunk_age_s + longer_chunk_s,
+            # A longer tick notices a frozen camera later. This makes up for as much of that as a camera can spare.
+            frame_age_s=self.frame_age_s - min(longer_tick_s, self.frame_age_s / 10),
+        )
 
     def outside_workspace_m(self, positions: Array) -> Array:
         """How far positions [..., 3] are beyond the box along any axis. It is negative inside."""
