@@ -92,8 +92,9 @@ def test_a_chunk_in_flight_across_a_reset_is_dropped():
     assert (np.diff(np.array(rig.arm.sent)[:, 1]) <= 0).all() and rig.arm.state[1] < START[1]
 
 
-def test_a_command_in_flight_across_a_reset_is_dropped():
-    rig = Rig(agent_s=0.5)
+@pytest.mark.parametrize("old", [{"command": GO}, {"command": None, "done": True}], ids=["a command", "done"])
+def test_a_command_in_flight_across_a_reset_is_dropped(old):
+    rig = Rig(agent=Says(**old), agent_s=0.5)
     rig.run(3)
     rig.agent.fields = {"command": Command("new")}
     outputs = rig.run(30, press=["reset"])

@@ -36,7 +36,7 @@ def run_test(copy, test):
     sources = [marker.parents[1] for marker in copy.glob("*/twoam*/py.typed")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sources)), "PYTHONDONTWRITEBYTECODE": "1"}
     command = [sys.executable, "-m", "pytest", "-m", "", f"tests/{test}"]
-    if test.startswith("franka/"):
+    if "pytest.mark.franka" in (copy / "tests" / test.partition("::")[0]).read_text():
         command = ["tests/franka/run.sh", "-k", test.partition("::")[2]]
     result = subprocess.run([*command, "-qx", "--tb=short"], cwd=copy, env=environment, capture_output=True, text=True)
     lines = (result.stderr + result.stdout).splitlines()
