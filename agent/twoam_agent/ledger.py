@@ -109,12 +109,12 @@ class Ledger(Settings, frozen=True):
         """For the operator. A stage starts with `[x]` when confirmed, `[>]` when current and `[ ]` when to come."""
         count = len(self.plan.stages)
         passed = count if self.finished else self.passed % count
-        metrics = f"{self.repetitions} of {self.plan.repeat} repetitions"
+        progress = f"{self.repetitions} of {self.plan.repeat} repetitions"
         if self.plan.repeat == 1:
-            metrics = f"{self.passed} of {count} stages"
+            progress = f"{self.passed} of {count} stages"
         marks = [">" if i == self.index and not self.finished else "x" if i < passed else " " for i in range(count)]
         stages = [f"[{mark}] {stage}" for mark, stage in zip(marks, self.plan.stages, strict=True)]
-        return (f"{metrics} confirmed" + (f", {self.retries} tried again" if self.retries else ""), *stages)
+        return (f"{progress} confirmed" + (f", {self.retries} tried again" if self.retries else ""), *stages)
 
     def _at(self, passed: int) -> "Ledger":
         ledger = replace(self, passed=passed, regrasping=False)._entered()
