@@ -16,6 +16,8 @@ DELTA: Pose = _DELTA
 """The six inputs of the arm's controller."""
 BINARY_DELTAS: Parts = (DELTA, Gripper(open=1.0, closed=0.0, binary=True))
 """LIBERO's actions with a gripper that is 1 when open, as StarVLA and GR00T have them."""
+GRIP_SITE_RAD = (0.0, 0.0, -np.pi / 2)
+"""The turn from the hand, which robosuite's sensors report, to the grip site, which its controller moves."""
 BASE_IN_WORLD = np.array(_HAND.base_m)
 """The robot's base in the kitchen scenes. Its axes are the world's."""
 STIFFNESS = 150.0

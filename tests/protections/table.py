@@ -41,6 +41,26 @@ FAULTS = {
             "control/test_joints.py::test_no_limit_breaks_under_hostile_chunks[default-positions-2000]",
         ),
     ],
+    "a served Agent drops its load, or mixes up episodes": [
+        Removal(
+            f"{RUNTIME}serve/arm.py",
+            "self._held[place] = self._grip(part, span, place)",
+            "pass",
+            "protocols/test_agent.py::test_with_no_command_the_arm_stays_put_and_keeps_what_it_holds[Paper]",
+        ),
+        Removal(
+            f"{RUNTIME}serve/openpi.py",
+            "mark is None and episode.arm.was_reset(read)",
+            "False",
+            "protocols/test_agent.py::test_one_openpi_connection_and_one_prompt_get_a_new_agent_for_each_episode[Paper]",
+        ),
+        Removal(
+            f"{RUNTIME}serve/vla_eval.py",
+            "if not self._has_begun:",
+            "if False:",
+            "protocols/test_agent.py::test_vla_evals_episodes_are_its_messages_and_a_reconnection_does_not_restart_the_count",
+        ),
+    ],
     "a peer's robot is given actions of another kind or rate": [
         Removal(
             f"{RUNTIME}serve/adapter.py",
@@ -468,8 +488,8 @@ FAULTS = {
         ),
         Removal(
             f"{RUNTIME}cli/serve.py",
-            "serve.bind(protocol, address, keys).close()",
-            "_early = serve.bind(protocol, address, keys)",
+            "serve.bind(protocol, address, keys, agent).close()",
+            "_early = serve.bind(protocol, address, keys, agent)",
             "wire/test_serve.py::test_the_port_opens_and_ready_is_said_only_after_warm_up",
         ),
     ],

@@ -22,8 +22,10 @@ from twoam.wire import frames
 from twoam_agent import reply as vlm_reply
 from twoam_agent.dialect import Coordinates
 from twoam_agent.plan import Plan
+from twoam_agent.simple import Relay
 from twoam_runtime.protocols import native, packing
 from twoam_runtime.serve import gr00t, openpi, vla_eval
+from twoam_runtime.serve.episode import ServedAgent
 
 SEEDS = Path(__file__).parents[1] / "fuzz" / "seeds"
 COMMAND = Command("pick up the bowl", grasp=(412, 655))
@@ -79,6 +81,10 @@ def peers(data):
     try:
         openpi.Conversation(policy).answer(data)
         vla_eval.Conversation(policy).answer(data)
+        agent = ServedAgent("relay", lambda: Relay(Command("go")))
+        for steered in (openpi.AgentConversation(agent, policy), vla_eval.AgentConversation(agent, policy)):
+            for frame in (packing.pack({"type": "episode_start", "payload": {}}), data, data):
+                steered.answer(frame)
         gr00t.answer(policy, data)
         gr00t.answer(policy, data, "a token")
     finally:

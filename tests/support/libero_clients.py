@@ -15,6 +15,8 @@ from twoam_sim import scripted
 from twoam_sim.robot import open_robot
 
 BASE = np.array([-0.66, 0, 0.912])
+HAND_TO_SITE = Rotation.from_euler("z", -90, degrees=True)
+VIEWS = ("agentview_image", "robot0_eye_in_hand_image")
 
 
 class RobosuiteEnv:
@@ -41,6 +43,12 @@ class RobosuiteEnv:
         self.world.send(np.array([*state[:3] + 0.05 * action[:3], *rotation.as_quat(), action[6] > 0]))
         self.world.advance()
 
+    def move_to(self, goal):
+        """With the controller in absolute mode."""
+        hand = Rotation.from_rotvec(goal[3:6]) * HAND_TO_SITE.inv()
+        self.world.send(np.array([*goal[:3] - BASE, *hand.as_quat(), goal[6] > 0]))
+        self.world.advance()
+
     def step(self, action):
         self.move(action)
         return self.observe(), 0.0, self.over, {}
@@ -63,12 +71,9 @@ def openpi_episode(env, address, replan_steps=5):
 
     client = WebsocketClientPolicy(address)
     while not env.over:
-        raw, (prompt, hints) = env.observe(), env.steer()
-        views = [raw[key][::-1, ::-1] for key in ("agentview_image", "robot0_eye_in_hand_image")]
-        image, wrist = (image_tools.resize_with_pad(np.ascontiguousarray(view), 224, 224) for view in views)
-        rotation = Rotation.from_quat(raw["robot0_eef_quat"]).as_rotvec()
-        state = np.concatenate([raw["robot0_eef_pos"], rotation, raw["robot0_gripper_qpos"]])
-        request = {"observation/image": image, "observation/wrist_image": wrist, "observation/state": state}
+        request, (prompt, hints) = openpi_request(env.observe()), env.steer()
+        for key in ("observation/image", "observation/wrist_image"):
+            request[key] = image_tools.resize_with_pad(request[key], 224, 224)
         for action in client.infer(request | hints | {"prompt": prompt})["actions"][:replan_steps]:
             env.move(action)
     return env.world.score.relaxed
@@ -105,3 +110,26 @@ def vla_eval_episode(env, address):
 
     anyio.run(run)
     return env.world.score.relaxed
+
+
+def openpi_request(raw):
+    views = [np.ascontiguousarray(raw[key][::-1, ::-1]) for key in VIEWS]
+    rotation = Rotation.from_quat(raw["robot0_eef_quat"]).as_rotvec()
+    state = np.concatenate([raw["robot0_eef_pos"], rotation, raw["robot0_gripper_qpos"]])
+    return {"observation/image": views[0], "observation/wrist_image": views[1], "observation/state": state}
+
+
+def paper_request(raw):
+    """As the 2AM authors' evaluator sends it: upright, with the grip site in the base frame and two keys for each."""
+    image, wrist = (np.ascontiguousarray(raw[key][::-1]) for key in VIEWS)
+    site = (Rotation.from_quat(raw["robot0_eef_quat"]) * HAND_TO_SITE).as_matrix()
+    state = np.concatenate([raw["robot0_eef_pos"] - BASE, site[:, 0], site[:, 1], raw["robot0_gripper_qpos"]])
+    slashed = {"observation/image": image, "observation/wrist_image": wrist, "observation/state": state}
+    dotted = {"observation.images.image": image, "observation.images.wrist_image": wrist, "observation.state": state}
+    return slashed | dotted
+
+
+def paper_goal(action):
+    """That evaluator's ten numbers as the input of robosuite's controller in absolute mode."""
+    site = Rotation.from_matrix(np.column_stack([action[3:6], action[6:9], np.cross(action[3:6], action[6:9])]))
+    return np.array([*action[:3] + BASE, *site.as_rotvec(), action[9]])

@@ -58,8 +58,8 @@ def running(server, handler):
             assert not thread.is_alive()
 
 
-def serving(policy, protocol="twoam", address="tcp://127.0.0.1:0", keys=None):
-    return running(serve.bind(protocol, address, keys), policy)
+def serving(policy, protocol="twoam", address="tcp://127.0.0.1:0", keys=None, agent=None):
+    return running(serve.bind(protocol, address, keys, agent), policy)
 
 
 def eventually(condition):

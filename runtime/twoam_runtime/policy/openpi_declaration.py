@@ -17,8 +17,6 @@ from twoam_runtime.protocols import openpi
 from twoam_runtime.protocols.client import Client
 
 _ACTION_SPACES = {"libero_delta": Embodiment(action=BINARY_DELTAS, simulator_only=True), "absolute_pose": Embodiment()}
-_EXECUTED = {"LIBERO": 5, "DROID": 8}
-"""By openpi's own clients."""
 _ALOHA_CAMERA = "cam_high"
 
 
@@ -49,7 +47,7 @@ class Declaration(Settings, frozen=True, kw_only=True):
         if self.action_space is None:
             robot = embodiment.load(str(self.embodiment))
             client = _client(robot)
-            usual = _EXECUTED.get(client.name)
+            usual = client.executed
         else:
             robot, usual = _ACTION_SPACES[self.action_space], None
             keys = dict(zip(openpi.LIBERO.cameras, robot.cameras, strict=True))

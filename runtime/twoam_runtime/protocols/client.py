@@ -27,6 +27,8 @@ class Client:
     channels_first: bool = False
     steps: int | None = None
     """The length of chunk that it insists on."""
+    executed: int | None = None
+    """How many actions of a chunk it plays by default."""
 
     def key_of(self, camera: str, sent: Collection[str] = ()) -> str:
         keys = [key for key, name in self.cameras.items() if name == camera]

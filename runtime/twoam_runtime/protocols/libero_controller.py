@@ -15,16 +15,28 @@ def inputs_for(targets: Array, start: Array) -> Array:
 
     Only that pose is known. The later ones are predicted from the controller's response, starting at rest.
     """
-    # One period of x'' = k (goal − x) − 2 √k x', solved exactly. Speeds are in units a period.
-    rate = math.sqrt(STIFFNESS) / LIBERO.rate_hz
-    decay = math.exp(-rate)
     hand, speed = start.astype(float), np.zeros(6)
     inputs = np.empty((len(targets), 6))
     for step, target in enumerate(targets):
         wanted = (DELTA.difference(hand, target) / _STEP).reshape(2, 3)
         # Scaled as a whole, since clipping each axis would bend the path.
         inputs[step] = (wanted / np.abs(wanted).max(axis=1, keepdims=True).clip(min=1)).ravel()
-        lead = inputs[step] * _STEP
-        hand = DELTA.advance(hand, (1 - decay * (1 + rate)) * lead + decay * speed)
-        speed = decay * (rate**2 * lead + (1 - rate) * speed)
+        hand, speed = _respond(hand, speed, inputs[step])
     return inputs
+
+
+def poses_after(inputs: Array, start: Array) -> list[Array]:
+    """Where each of the inputs [steps, 6] is predicted to leave a hand that starts at rest."""
+    poses, speed = [start.astype(float)], np.zeros(6)
+    for step in inputs:
+        hand, speed = _respond(poses[-1], speed, step)
+        poses.append(hand)
+    return poses[1:]
+
+
+def _respond(hand: Array, speed: Array, inputs: Array) -> tuple[Array, Array]:
+    """One period of x'' = k (goal − x) − 2 √k x', solved exactly. Speeds are in units a period."""
+    rate, lead = math.sqrt(STIFFNESS) / LIBERO.rate_hz, DELTA.change(inputs)
+    decay = math.exp(-rate)
+    change = (1 - decay * (1 + rate)) * lead + decay * speed
+    return DELTA.advance(hand, change), decay * (rate**2 * lead + (1 - rate) * speed)

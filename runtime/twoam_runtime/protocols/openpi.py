@@ -3,10 +3,11 @@
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from twoam import embodiment, libero
 from twoam.config import convert
-from twoam.embodiment import Embodiment
+from twoam.embodiment import Embodiment, Pose
 from twoam.spec import Contract
 from twoam.wire import VersionError
 from twoam_runtime.protocols.client import Client, own_cameras, own_state
@@ -22,6 +23,15 @@ LIBERO = Client(
     libero.LIBERO,
     {"observation/image": "image", "observation/wrist_image": "wrist_image"},
     {"observation/state": 8},
+    executed=5,
+)
+_SITE = Pose(rotation="6d_columns", tool_rad=libero.GRIP_SITE_RAD)
+PAPER = Client(  # The evaluator that the paper's authors published with their copy of LIBERO-Mem.
+    "2AM's LIBERO-Mem",
+    replace(libero.LIBERO, mirrored=False, state=(_SITE, libero.FINGERS), action=(_SITE, libero.LIBERO.action[1])),
+    LIBERO.cameras,
+    {"observation/state": 11},
+    executed=8,
 )
 DROID = Client(
     "DROID",
@@ -29,6 +39,7 @@ DROID = Client(
     {"observation/exterior_image_1_left": "exterior_image_1_left", "observation/wrist_image_left": "wrist_image_left"},
     {"observation/joint_position": 7, "observation/gripper_position": 1},
     steps=10,  # It asserts that, though pi05_droid gives 15.
+    executed=8,
 )
 CLIENTS = {"libero": LIBERO, "droid": DROID}
 

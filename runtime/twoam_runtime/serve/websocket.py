@@ -2,16 +2,17 @@
 
 import asyncio
 import base64
+import functools
 import hmac
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from websockets.asyncio.server import ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
@@ -20,13 +21,17 @@ from websockets.http11 import Request, Response
 
 from twoam.wire import keys as key_files
 from twoam.wire.address import Address
-from twoam.wire.eviction import Activity, surplus
+from twoam.wire.eviction import MAX_CLIENTS, Activity, surplus
 from twoam.wire.frames import MAX_MESSAGE_BYTES
 from twoam.wire.router import STOP_CHECK_S
 from twoam_runtime.policy import Policy
 from twoam_runtime.protocols import QUIET_LOG
+from twoam_runtime.serve.turns import InTurn, OwnThreads
 
 MAX_FRAGMENTS = 1024
+
+Run = Callable[..., Awaitable[Any]]
+"""Calls a function with its arguments on another thread."""
 
 
 class Answer(NamedTuple):
@@ -50,12 +55,16 @@ class WebsocketServer:
         keys: str | Path | None,
         open_conversation: Callable[[Policy], Conversation],
         health: tuple[str, str],
+        side_by_side: bool = False,
     ) -> None:
-        """`health` is the path that says the server is up, and its answer."""
+        """`health` is the path that says the server is up, and its answer.
+
+        Conversations that wait for more than the policy run `side_by_side`, and take turns only at the policy.
+        """
         parsed = Address.parse(address, "ws", "tcp")._replace(scheme="ws")
         folder = key_files.require(parsed, keys)
         self._token = key_files.token(folder) if folder else None
-        self._open_conversation, self._health = open_conversation, health
+        self._open_conversation, self._health, self._side_by_side = open_conversation, health, side_by_side
         self._stopped = threading.Event()
         self._clients: dict[ServerConnection, Activity] = {}
         """In the order in which they connected."""
@@ -79,11 +88,18 @@ class WebsocketServer:
         self._socket.close()
 
     async def _serve(self, policy: Policy, worker: ThreadPoolExecutor, ready: Callable[[], None]) -> None:
+        run: Run = functools.partial(asyncio.get_running_loop().run_in_executor, worker)
+        if self._side_by_side:
+            policy, run = Policy(InTurn(policy, worker)), OwnThreads(MAX_CLIENTS).run
+        tasks: dict[ServerConnection, Any] = {}
+
         async def converse(client: ServerConnection) -> None:
+            tasks[client] = asyncio.current_task()
             try:
                 with suppress(ConnectionClosed):
-                    await self._converse(client, self._open_conversation(policy), worker)
+                    await self._converse(client, self._open_conversation(policy), run)
             finally:
+                del tasks[client]
                 self._clients.pop(client, None)
 
         async with serve(
@@ -105,8 +121,10 @@ class WebsocketServer:
             finally:
                 for client in self._clients:
                     client.transport.abort()  # A polite close would wait on those that do not read.
+                for task in tasks.values():
+                    task.cancel()  # It may be waiting for a VLM.
 
-    async def _converse(self, client: ServerConnection, conversation: Conversation, worker: ThreadPoolExecutor) -> None:
+    async def _converse(self, client: ServerConnection, conversation: Conversation, run: Run) -> None:
         self._clients[client] = Activity()
         for evicted in surplus(self._clients):
             del self._clients[evicted]
@@ -118,7 +136,7 @@ class WebsocketServer:
             if client not in self._clients:
                 return None  # It was evicted with this message unread.
             self._clients[client] = Activity(time.monotonic())
-            answer = await asyncio.wrap_future(worker.submit(conversation.answer, frame))
+            answer = await run(conversation.answer, frame)
             if answer.frame is not None:
                 await client.send(answer.frame)
             if answer.then_close:
