@@ -96,6 +96,14 @@ class Simulation:
             mujoco.mj_step2(self.model, self.data)
             mujoco.mj_step1(self.model, self.data)  # Last, so that poses and contacts are those of the new state.
 
+    def shift(self, name: str, offset_m: Array) -> None:
+        """Move an object at once, and leave it at rest."""
+        joint = self.data.joint(f"{name}_joint0")
+        joint.qpos[:3] += offset_m
+        joint.qvel[:] = 0
+        mujoco.mj_step1(self.model, self.data)
+        self._repeats = 0
+
     def holds(self, move: Move) -> bool:
         """LIBERO's `On` and `In` predicates."""
         position = self.data.xpos[self.bodies[move.item]]
