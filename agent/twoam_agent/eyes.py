@@ -15,7 +15,7 @@ from twoam.messages import Array, Point
 SHIPPED = Path(__file__).with_name("libero-mem.onnx")
 LEAST_SHARE = 0.03
 """Of the heat map, for a peak to be a candidate."""
-PEAK_CELLS = 2
+PEAK_CELLS = 1
 """A peak takes in the cells this near to it."""
 
 
@@ -57,12 +57,12 @@ class Eyes:
     def look(self, image: Array, state: Array, subtasks: Sequence[str]) -> list[Sight]:
         """One sight for each subtask, worded as the policy's are: `pick up the bowl`, `place the bowl on the plate`."""
         inputs = {
-            "pixels": resize(image, self.spec.image_size)[None],
+            "pixels": resize(image, self.spec.image_size)[None].astype(np.float32),
             "hand": self.spec.encode_hand(state[None]),
-            "words": self.spec.encode_words(subtasks),
+            "words": self.spec.encode_words(subtasks)[None],
         }
-        heat, reached, holding = self._session.run(None, inputs)
-        return [Sight(self._peaks(*maps), bool(holding[0] > 0)) for maps in zip(heat, reached, strict=True)]
+        [heat], [reached], [holding] = self._session.run(None, inputs)
+        return [Sight(self._peaks(*maps), bool(holding > 0)) for maps in zip(heat, reached, strict=True)]
 
     def _peaks(self, heat: Array, reached: Array) -> tuple[Candidate, ...]:
         belief = np.exp(heat - heat.max())

@@ -17,6 +17,7 @@ REVIEW_EPISODES, SAMPLES = 3, 256
 @click.argument("name", metavar="CONFIG")
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="such as train.steps=100")
 @click.option("--out", type=Path, metavar="DIR", help="train, and write DIR/model.pt; resumes the run in DIR")
+@click.option("--eyes", type=Path, metavar="FILE.onnx", help="or train the eyes of --agent local, from the same labels")
 @click.option("--review", "video", type=Path, metavar="FILE.mp4", help="or draw the labels over the demonstrations")
 @click.option("--samples", type=Path, metavar="FILE.npz", help="or write samples for twoam-export --calibrate")
 @click.option(
@@ -26,14 +27,20 @@ REVIEW_EPISODES, SAMPLES = 3, 256
     help=f"episodes of each set to review ({REVIEW_EPISODES}), or samples to write ({SAMPLES})",
 )
 def main(
-    name: str, settings: Sequence[str], out: Path | None, video: Path | None, samples: Path | None, count: int | None
+    name: str,
+    settings: Sequence[str],
+    out: Path | None,
+    eyes: Path | None,
+    video: Path | None,
+    samples: Path | None,
+    count: int | None,
 ) -> int:
     """Train an Action Model on demonstrations.
 
     CONFIG is a TOML file, or a config that ships with twoam: starter, paper-4b.
     """
-    exclusive("--out", "--review", "--samples", required=True)
-    if count and out:
+    exclusive("--out", "--eyes", "--review", "--samples", required=True)
+    if count and (out or eyes):
         raise InputError("--count is for --review or --samples. To train, use --set train.steps=N")
 
     from twoam_train.config import load_config
@@ -43,6 +50,13 @@ def main(
         from twoam_train.trainer import train
 
         return 0 if train(config, out) else 128 + signal.SIGINT
+
+    if eyes:
+        from twoam_train.eyes.trainer import train_eyes
+
+        train_eyes(config, eyes)
+        say(f"saved {eyes}")
+        return 0
 
     from twoam_train import review
 

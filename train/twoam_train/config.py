@@ -86,6 +86,20 @@ class TrainSettings(Settings, frozen=True):
     """The precision of `model.pt`. What a run resumes from is always exact."""
 
 
+Side = Annotated[int, Meta(ge=16, le=1024, multiple_of=8)]
+
+
+class EyesSettings(Settings, frozen=True):
+    """For `twoam-train --eyes`, which also reads `seed` and `bf16` from `[train]`."""
+
+    image_size: tuple[Side, Side] = (96, 96)
+    width: Count = 24
+    """Channels at the finest scale."""
+    steps: Annotated[int, Meta(ge=40)] = 3000
+    batch: Annotated[int, Meta(ge=2)] = 48
+    lr: Amount = 4e-3
+
+
 class Config(Settings, frozen=True):
     data: DataSettings
     model: ModelSettings = ModelSettings()
@@ -93,6 +107,7 @@ class Config(Settings, frozen=True):
     """Fields of `Contract`, laid over those of the data and of `model.start`."""
     corruption: Corruption = Corruption()
     train: TrainSettings = TrainSettings()
+    eyes: EyesSettings = EyesSettings()
 
     def final_contract(self, start: Contract | None = None) -> Contract:
         contract = taught(self.contract, self.data.sets, start)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from twoam.embodiment import Parts
+from twoam.embodiment.body import Body
 from twoam.errors import InputError
 from twoam.images import resize
 from twoam.messages import Array, check_image
 from twoam.spec import Contract
 from twoam_train.data.episode import Episode, Views, blame, next_poses
 from twoam_train.data.settings import DataSet, DataSettings
+from twoam_train.eyes.sightings import Sighting, answers_at
 from twoam_train.labels import Labels, label
 from twoam_train.resampling import resampled
 from twoam_train.samples import Samples
@@ -38,6 +40,9 @@ class Demonstration:
     instruction_chance: float
     stride: float
     """How many of its steps pass in one of the policy's."""
+    body: Body
+    measured: Array
+    """The state in the parts of `body`."""
     aspect_ratios: Sequence[float] = ()
     """Width over height of each view."""
 
@@ -64,8 +69,9 @@ class Demonstration:
             points = contract.takes_hints and not np.isnan(labels.grasp).all()
             vague = not points and any(binding.item is None for _, binding in labels.transfers)
             chance = CHANCE_WHEN_VAGUE if vague else INSTRUCTION_CHANCE
+        drawing = steps, origin.weight, chance, stride
         found = Demonstration(
-            episode.name, state, actions, contract.action, labels, episode.views, steps, origin.weight, chance, stride
+            episode.name, state, actions, contract.action, labels, episode.views, *drawing, body, episode.state
         )
         views = found.read(steps[-1])  # A truncated file should stop the run now, not hours into it.
         _check_calibration(origin, views[0])
@@ -82,6 +88,9 @@ class Demonstration:
         """Grasp, place and move, the last being where the hand is `lead` of the policy's steps later at most."""
         labels, later = self.labels, min(step + round(lead * self.stride), len(self.state) - 1)
         return np.stack([labels.grasp[step], labels.place[step], labels.hand[later]])
+
+    def sighting(self, step: int) -> Sighting:
+        return Sighting(self.read(step)[0], self.body.hand(self.measured[step]), *answers_at(self.labels, step))
 
     def window(self, step: int, horizon: int) -> Array:
         """The next actions. They cross subtask boundaries, and the episode's last one is held."""
@@ -132,6 +141,9 @@ class Demonstrations:
         agent_view, *others = views.swapaxes(0, 1)
         wrist_view = others[0] if others else None
         return Samples(agent_view, wrist_view, *self._motions(moments), subtasks, points, more_views=others[1:])
+
+    def draw_sightings(self, rng: np.random.Generator, count: int) -> list[Sighting]:
+        return [episode.sighting(step) for episode, step in self._moments(rng, count)]
 
     def draw_motions(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
         """States and actions alone, which need no image to be read."""

@@ -22,6 +22,10 @@ from twoam_train.statistics import Statistics
 VERSION = 2
 MAY_CHANGE = (
     *(f"train.{key}" for key in ("steps", "compile", "recompute", "workers", "log_every", "save_every", "save_dtype")),
+    "eyes.*",
+    # How many of the starter's demonstrations to record. A run trains on whatever their folder holds.
+    "data.options.episodes",
+    "data.options.whole_tasks",
     # The remedies that errors name, which a stopped run must be able to take.
     "data.sets.*.skip",
     "data.sets.*.starts_closed",

@@ -22,7 +22,21 @@ from twoam_sim.parallel import each
 from twoam_sim.physics import Simulation
 from twoam_sim.render import CAMERAS, render
 from twoam_sim.scripted import Script
-from twoam_sim.tasks import BASKETS, CENTER, CHEESE, LIFTING, ROTATING, SCENES, SWAPPING, TASKS, Goal, Move, Scene, Task, kind_of
+from twoam_sim.tasks import (
+    BASKETS,
+    CENTER,
+    CHEESE,
+    LIFTING,
+    ROTATING,
+    SCENES,
+    SWAPPING,
+    TASKS,
+    Goal,
+    Move,
+    Scene,
+    Task,
+    kind_of,
+)
 from twoam_sim.truth import Truth
 from twoam_train.starter import teacher
 
@@ -53,6 +67,9 @@ class Demonstration:
     """The LIBERO-Mem task that it shows whole, or 0 for random moves."""
     phases: Array = field(default_factory=lambda: np.empty(0, "i1"))
     """[frames]: `PICKING`, `PLACING` or `RESTING`. Format 1 has none, and no whole tasks."""
+
+    def truth(self, frame: int) -> Truth:
+        return Truth.unpack(self.scene, self.truths[frame].astype(float))
 
     def save(self, path: Path) -> None:
         arrays = {f.name: getattr(self, f.name) for f in fields(self)[1:]}

@@ -12,8 +12,10 @@ from twoam.errors import InputError
 from twoam.messages import POINT_RANGE, Array
 from twoam.spec import Contract
 from twoam_sim.frames import AGENT_CAMERA, wrist_camera
+from twoam_sim.scripted import subtask
 from twoam_sim.tasks import CATEGORIES, CENTER, Goal, Move, kind_of
 from twoam_sim.truth import HEIGHT_M, Truth
+from twoam_train.eyes.sightings import Answer, Sighting
 from twoam_train.samples import Samples
 from twoam_train.starter import teacher
 from twoam_train.starter.demos import FRAME_EVERY, IMAGE_SIDE, Demonstration, free_places, record_missing
@@ -31,7 +33,9 @@ class StarterOptions(Settings, frozen=True):
     folder: str
     """Every demonstration in it is used."""
     episodes: Annotated[int, Meta(ge=0)] = 0
-    """How many of the teacher's to record first, unless they are there."""
+    """How many of random moves to record first, unless they are there."""
+    whole_tasks: Annotated[int, Meta(ge=0)] = 0
+    """The same for episodes of the ten tasks."""
     pinned_share: Annotated[float, Meta(ge=0, le=1)] = 0.35
 
 
@@ -50,8 +54,8 @@ class StarterSource:
             raise InputError(f"the starter's data has {IMAGE_SIDE}-pixel views and chunks of {teacher.HORIZON} actions")
         folder = Path(self._options.folder).expanduser()
         record_missing(folder, self._options.episodes, seed=0)
-        episodes = [Demonstration.load(path) for path in sorted(folder.glob("*.npz"))]
-        self._frames = [(episode, frame) for episode in episodes for frame in range(len(episode.views))]
+        record_missing(folder, self._options.whole_tasks, seed=0, whole_tasks=True)
+        self._frames = [(episode, frame) for episode in self._chosen(folder) for frame in range(len(episode.views))]
         self._scene_features: dict[int, Array] = {}
         if not self._frames:
             raise InputError(f"{folder} has no demonstrations. Record some with twoam-demos")
@@ -72,22 +76,49 @@ class StarterSource:
             view_aux=np.stack(view_aux),
         )
 
+    def draw_sightings(self, rng: np.random.Generator, count: int) -> list[Sighting]:
+        frames = [self._frames[index] for index in rng.integers(len(self._frames), size=count)]
+        return [_sighting(episode.views[frame, 0], episode.truth(frame), rng) for episode, frame in frames]
+
+    def _chosen(self, folder: Path) -> list[Demonstration]:
+        return [Demonstration.load(path) for path in sorted(folder.glob("*.npz"))]
+
     def _sample(self, index: int, rng: np.random.Generator) -> tuple[Any, ...]:
         episode, frame = self._frames[index]
-        truth = Truth.unpack(episode.scene, episode.truths[frame].astype(float))
+        truth = episode.truth(frame)
         move = Move(*(CENTER if code < 0 else truth.names[code] for code in episode.moves[frame]))
-        steering = (_while_holding if truth.held in _items(truth) else _while_empty)(truth, move, rng)
         # The prefix is what the arm went on to do, errors and all, so the model cannot get by on extending it.
         pinned = int(np.ceil(rng.random() * self._max_pinned)) if rng.random() < self._options.pinned_share else 0
         prefix = episode.actions[frame * FRAME_EVERY :][:pinned]
+        goal, actions, words, points = self._lesson(episode, frame, truth, move, prefix, rng)
+        if index not in self._scene_features:
+            self._scene_features[index] = _scene_features(truth).astype(np.float32)
+        targets = _target_features(truth, goal), self._scene_features[index]
+        return episode.views[frame], truth.state, actions, words, points, len(prefix), *targets
+
+    def _lesson(
+        self, episode: Demonstration, frame: int, truth: Truth, move: Move, prefix: Array, rng: np.random.Generator
+    ) -> tuple[Goal, Array, str | None, Array]:
+        """A goal, the teacher's chunk for it, and the subtask and points that ask for it."""
+        steering = (_while_holding if truth.held in _items(truth) else _while_empty)(truth, move, rng)
         if rng.random() < 0.005:
             steering = Steering(Goal(), [])
         actions = teacher.plan(truth, steering.goal, prefix)
-        subtask, points = _phrase(steering, actions[-1, pose.XYZ], rng)
-        if index not in self._scene_features:
-            self._scene_features[index] = _scene_features(truth).astype(np.float32)
-        targets = _target_features(truth, steering.goal), self._scene_features[index]
-        return episode.views[frame], truth.state, actions, subtask, points, len(prefix), *targets
+        return steering.goal, actions, *_phrase(steering, actions[-1, pose.XYZ], rng)
+
+
+def _sighting(view: Array, truth: Truth, rng: np.random.Generator) -> Sighting:
+    """Each object, and each destination of one of them, under the scripted Agent's subtasks."""
+    items = _items(truth)
+    moved = _choose(items, rng)
+    alike = [item for item in items if kind_of(item) == kind_of(moved)]
+    places = [name for name in truth.names if kind_of(name) == "plate"] or free_places(truth, moved)
+    points = AGENT_CAMERA.project(np.array([truth.middle(name) for name in (*items, *places)]))
+    subtasks = [subtask(Move(item, CENTER), Goal(item=item)) for item in items]
+    subtasks += [subtask(Move(moved, place), Goal(place=place)) for place in places]
+    reached = [truth.held == item for item in items]
+    reached += [any(truth.rests_at(item, place) for item in alike) for place in places]
+    return Sighting(view, truth.state, truth.held in items, list(map(Answer, subtasks, points, reached)))
 
 
 def _choose(options: list[T], rng: np.random.Generator) -> T:

@@ -1,0 +1,1 @@
+"""Training the local Agent's eyes, from the labels that teach the policy."""
