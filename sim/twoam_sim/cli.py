@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from twoam.spec import Contract
     from twoam_sim.evaluate import Conditions, PolicySource
 
-MAX_EPISODES = 10_000
+EPISODES, PAPER_EPISODES, MAX_EPISODES = 20, 120, 10_000
+PAPER_ACTIONS, PAPER_IMAGE_SIZE = 16, 256
 MAX_DELAY_MS = 60_000
 WORKER_BYTES = 800 << 20
 """What a process needs beside the model."""
@@ -49,11 +50,15 @@ def _milliseconds(text: str) -> float:
 @click.option("--policy", metavar="ADDRESS", help="or share a running twoam-serve, or an openpi://HOST:PORT")
 @click.option("--config", type=Path, metavar="FILE", help="a twoam.toml, of which only [policy] is read")
 @keys_option
-@click.option("--agent", type=str.lower, default="scripted", metavar="NAME", help="scripted, vlm, or a plug-in")
+@click.option(
+    "--agent", type=str.lower, default="scripted", metavar="NAME", help="scripted, local, vlm, instruction or a plug-in"
+)
 @click.option("--tasks", type=_tasks, default=",".join(map(str, TASKS)), metavar="1,3,8")
-@click.option("--episodes", type=click.IntRange(1, MAX_EPISODES), default=20, metavar="N", help="for each task")
+@click.option("--episodes", type=click.IntRange(1, MAX_EPISODES), metavar="N", help="a task (20; with --paper, 120)")
 @click.option("--seed", type=NATURAL, default=0, metavar="N", help="of layouts, the hints' bias and the policy's noise")
 @click.option("--layouts", type=Path, metavar="DIR", help="use the official unseen layouts in this LIBERO-Mem checkout")
+@click.option("--paper", is_flag=True, help="follow the 2AM authors' protocol, on every start state in --layouts")
+@click.option("--disturb", is_flag=True, help="knock the object from the hand once, and lengthen the horizon")
 @click.option("--no-hints", is_flag=True, help="give the policy subtasks without points")
 @click.option("--blank-images", is_flag=True, help="show black images")
 @click.option("--hint-bias", type=float, metavar="SIGMA", help="the scripted Agent's error, out of 1000 (default: 15)")
@@ -79,7 +84,7 @@ def main(
     config: Path | None,
     keys: str | None,
     tasks: list[int],
-    episodes: int,
+    episodes: int | None,
     json: Path | None,
     out: Path | None,
     videos: int,
@@ -89,6 +94,7 @@ def main(
 ) -> None:
     """Score a policy on the ten LIBERO-Mem tasks."""
     exclusive("--bundle", "--policy", required=config is None)
+    episodes = episodes or (PAPER_EPISODES if given["paper"] else EPISODES)
     wanted = [(find_task(task).number, episode) for episode in range(episodes) for task in tasks]
     if shard[1] > len(wanted):
         raise InputError(f"{len(wanted)} episodes cannot make {shard[1]} shards. Ask for fewer shards")
@@ -192,6 +198,8 @@ def _conditions(
     agent: str,
     seed: int,
     layouts: Path | None,
+    paper: bool,
+    disturb: bool,
     no_hints: bool,
     blank_images: bool,
     hint_bias: float | None,
@@ -208,8 +216,7 @@ def _conditions(
     from twoam.config import convert
     from twoam_runtime.control.rules import Pacing
     from twoam_sim.evaluate import Conditions
-    from twoam_sim.layouts import unseen_layout
-    from twoam_sim.robot import LiberoOptions
+    from twoam_sim.robot import LiberoOptions, official_layout
     from twoam_sim.scripted import ScriptedOptions
 
     open_agent = plugins.find("agent", agent)
@@ -227,16 +234,24 @@ def _conditions(
     real_time = bool(real_time or delay_ms or agent_delay_ms)
     if real_time and actions:
         raise InputError("--actions is for lockstep. In real time the schedule decides")
+    if paper:
+        if layouts is None:
+            raise InputError("--paper needs the official start states. Give --layouts a checkout of LIBERO-Mem")
+        if stock_look is False or image_size != PAPER_IMAGE_SIZE or actions not in (None, PAPER_ACTIONS):
+            raise InputError("--paper sets the look, the image size and the actions a chunk. Leave those options out")
+        stock_look, actions = True, None if real_time else PAPER_ACTIONS
+    shown = {"seed": seed, "image_size": image_size, "stock_look": bool(stock_look), "blank_images": blank_images}
+    protocol = {name: True for name, chosen in (("paper", paper), ("disturb", disturb)) if chosen}
+    world = convert(shown | protocol | {"layouts": layouts and str(layouts)}, LiberoOptions, "--image-size")
     if layouts:
         for task in tasks:
-            unseen_layout(layouts, find_task(task), episodes - 1)
-    world = {"seed": seed, "image_size": image_size, "stock_look": bool(stock_look), "blank_images": blank_images}
+            official_layout(replace(world, task=task, episode=episodes - 1))
     return Conditions(
         **identity,
         agent=agent,
         agent_options=options,
         hints=not no_hints,
-        world=convert(world | {"layouts": layouts and str(layouts)}, LiberoOptions, "--image-size"),
+        world=world,
         pacing=Pacing(lockstep=not real_time, lockstep_actions=actions),
         policy_delay_ms=delay_ms,
         agent_delay_ms=agent_delay_ms,

@@ -54,6 +54,8 @@ class Conditions(Settings, frozen=True, kw_only=True):
     """The address and metadata of an openpi server, which has no bundle hash."""
     declaration: dict[str, Any] | UnsetType = UNSET
     """`[policy.openpi]`, with the contents of its embodiment."""
+    agent_files: dict[str, str] | UnsetType = UNSET
+    """The SHA-256 of the Agent's plan and eyes."""
 
 
 class PolicySource(Settings, frozen=True, kw_only=True):
@@ -81,6 +83,10 @@ class Outcome(Settings, frozen=True, kw_only=True):
     """When the Agent said done."""
     starved_ticks: int = 0
     fault: str | None = None
+    knocked: bool = False
+    """With `disturb`, whether the episode came as far as its knock."""
+    question: str | None = None
+    """What the Agent was left asking of an operator."""
 
     @property
     def name(self) -> str:
@@ -152,6 +158,7 @@ def play(
         done_step=next(iter(done_steps), None),
         starved_ticks=metrics.starved,
         fault=next(iter(metrics.faults), None),
+        knocked=world.knocked,
     )
     return outcome, footage
 

@@ -37,7 +37,8 @@ class Knock:
         self._lifted |= truth.lifted(item)
         self._wait -= self._lifted
         if self._wait < 0:
-            simulation.shift(item, np.append(self._landing(truth, item) - truth.position(item)[:2], 0))
+            aside_m = self._landing(truth, item) - truth.position(item)[:2]
+            simulation.put(item, simulation.object_pose(item), [*aside_m, 0])
             self.struck = True
 
     def _landing(self, truth: Truth, item: str) -> Array:

@@ -13,11 +13,15 @@ import numpy as np
 from twoam.errors import InputError
 from twoam.messages import Array
 from twoam_sim.controller import HOME_RAD, JOINTS
-from twoam_sim.physics import Simulation
+from twoam_sim.physics import SETTLING_STEPS, Simulation
 from twoam_sim.tasks import Move, Region, Scene, Task, kind_of
 
 FIRST_UNSEEN_ROW = 100
 MAX_STATE_FILE_BYTES = 16 << 20
+
+# As in the 2AM authors' evaluator.
+PAPER_SEED, PAPER_SEED_STEP = 7, 1009
+OUT_OF_THE_WAY_M, LOWERING_STEP_M, MOST_LOWERING_M = 1.0, 0.002, 0.5
 
 # All as in the official start states. Objects are dropped into place.
 PLATE_SPACING_M = 0.137
@@ -58,6 +62,38 @@ def unseen_layout(checkout: Path, task: Task, episode: int) -> Array:
     if episode >= len(unseen):
         raise InputError(f"{checkout} has {len(unseen)} unseen layouts for task {task.number}. Ask for fewer episodes")
     return unseen[episode]
+
+
+def paper_layout(checkout: Path, task: Task, episode: int) -> Array:
+    """From all the official start states, in the order in which the 2AM authors' evaluator draws them."""
+    rows = official_layouts(checkout, task.scene)
+    if episode >= len(rows):
+        raise InputError(f"{checkout} has {len(rows)} layouts for task {task.number}. Ask for fewer episodes")
+    return rows[np.random.RandomState(PAPER_SEED + PAPER_SEED_STEP * task.number).permutation(len(rows))[episode]]
+
+
+def start_steadied(simulation: Simulation, layout: Array) -> None:
+    """As the 2AM authors start: supports settle alone, and what stands on them is then lowered into place."""
+    stacked = [Move(name, at) for name, at in simulation.scene.starts.items() if isinstance(at, str)]
+    if not stacked:
+        simulation.start(layout)
+        return
+    simulation.restore(layout)
+    poses = {name: simulation.object_pose(name) for move in stacked for name in move}
+    for step in range(SETTLING_STEPS):
+        for item, _ in stacked:
+            simulation.put(item, poses[item], [0, 0, OUT_OF_THE_WAY_M])
+        simulation.idle(first=not step)
+    for item, support in stacked:
+        moved_m = (simulation.object_pose(support) - poses[support])[:3]
+        for lowered_m in np.arange(0, MOST_LOWERING_M, LOWERING_STEP_M):
+            simulation.put(item, poses[item], moved_m - [0, 0, lowered_m])
+            if simulation.holds(Move(item, support)):
+                break
+        else:
+            raise InputError(f"this start state has no place for {item} on {support}")
+    for _ in range(SETTLING_STEPS):
+        simulation.idle()
 
 
 def official_layouts(checkout: Path, scene: Scene) -> Array:

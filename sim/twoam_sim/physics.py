@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from twoam import pose
 from twoam.errors import InputError
@@ -18,8 +19,8 @@ from twoam_sim.truth import EMPTY_CLOSURE, Truth
 RATE_HZ = 20
 SETTLING_STEPS = 20
 ON_PLATE_M = 0.03
-RESTING_ARM_RAD_S, RESTING_SPEED = 3e-4, 1e-5
-"""Joint friction lets the arm creep on by a fraction of a millimetre. The second bounds all else, in m/s and rad/s."""
+RESTING_ARM_RAD_S, RESTING_FINGER_M_S, RESTING_SPEED = 3e-4, 5e-4, 1e-5
+"""Friction lets arm and fingers creep on by a fraction of a millimetre. The last is for objects, in m/s and rad/s."""
 
 _shared_model = functools.cache(load_model)  # Nothing changes a model, so simulations share it.
 
@@ -80,9 +81,11 @@ class Simulation:
         """Restore a start state and let its objects land, under the idle action that LIBERO-Mem uses for that."""
         self.restore(flat_state)
         for step in range(SETTLING_STEPS):
-            # On its first step, robosuite's controller still believes that the arm is at home.
-            position = (self.state if step else self.home)[pose.XYZ]
-            self.step(np.concatenate([position, self.home[pose.QUAT], [0]]))
+            self.idle(first=not step)
+
+    def idle(self, first: bool = False) -> None:
+        """On its `first` step, robosuite's controller still believes that the arm is at home."""
+        self.step(np.concatenate([(self.home if first else self.state)[pose.XYZ], self.home[pose.QUAT], [0]]))
 
     def step(self, target: Array) -> None:
         """Track an absolute target for one control period."""
@@ -96,11 +99,15 @@ class Simulation:
             mujoco.mj_step2(self.model, self.data)
             mujoco.mj_step1(self.model, self.data)  # Last, so that poses and contacts are those of the new state.
 
-    def shift(self, name: str, offset_m: Array) -> None:
-        """Move an object at once, and leave it at rest."""
+    def object_pose(self, name: str) -> Array:
+        """World xyz, and wxyz."""
+        return self.data.joint(f"{name}_joint0").qpos.copy()
+
+    def put(self, name: str, object_pose: Array, offset_m: ArrayLike = 0.0) -> None:
+        """Set an object at rest, `offset_m` from a pose."""
         joint = self.data.joint(f"{name}_joint0")
+        joint.qpos, joint.qvel = object_pose, 0
         joint.qpos[:3] += offset_m
-        joint.qvel[:] = 0
         mujoco.mj_step1(self.model, self.data)
         self._repeats = 0
 
@@ -131,8 +138,9 @@ class Simulation:
         return Truth(self.scene, state, self.data.xpos[list(self.bodies.values())] - BASE_IN_WORLD, held)
 
     def _at_rest(self) -> bool:
-        speeds = abs(self.data.qvel)
-        return bool(speeds[:JOINTS].max() < RESTING_ARM_RAD_S and speeds[JOINTS:].max() < RESTING_SPEED)
+        arm, fingers, objects = np.split(abs(self.data.qvel), [JOINTS, JOINTS + 2])
+        still = arm.max() < RESTING_ARM_RAD_S and fingers.max() < RESTING_FINGER_M_S
+        return bool(still and objects.max() < RESTING_SPEED)
 
     def _touched_by(self, geoms: Array) -> set[int]:
         """The root bodies in contact with a mask of geoms."""

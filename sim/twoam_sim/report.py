@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from twoam_sim.evaluate import FORMAT, Conditions, Outcome
+from twoam_sim.robot import LiberoOptions
 from twoam_sim.scripted import CAVEAT, HINT_BIAS
 
 MEASURES = ("strict", "relaxed", "completion")
@@ -65,16 +66,23 @@ def _figures(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     return {**means, "episodes": len(outcomes), "intervals": intervals}
 
 
+def _layouts(world: LiberoOptions) -> str:
+    if world.paper is True:
+        return "the 2AM authors' protocol, on steadied official layouts"
+    return "official unseen layouts" if world.layouts else "seeded layouts"
+
+
 def _notes(conditions: Conditions, outcomes: Sequence[Outcome], expected: int) -> list[str]:
     world = conditions.world
     delays = f"{conditions.policy_delay_ms:g} ms for the policy and {conditions.agent_delay_ms:g} ms for the Agent"
     setting = [
         "Lockstep" if conditions.pacing.lockstep else f"Real time, with delays of {delays}",
         f"{conditions.agent} Agent",
-        "official unseen layouts" if world.layouts else "seeded layouts",
+        _layouts(world),
         f"seed {world.seed}",
         "LIBERO's own look" if world.stock_look else "lighter meshes (--stock-look draws LIBERO's own)",
         *["no hints"] * (not conditions.hints),
+        *[f"knocks in {sum(outcome.knocked for outcome in outcomes)} episodes"] * (world.disturb is True),
         *["blank images"] * world.blank_images,
     ]
     notes = [f"{'; '.join(setting)}.", "Brackets are 95% intervals. The paper's figures cover all ten tasks."]

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 from msgspec.structs import replace
+from PIL import Image
 
 from twoam import pose
 from twoam.config import Settings, convert
@@ -21,7 +22,8 @@ from twoam_runtime.cameras import Frame
 from twoam_runtime.control.limits import Limits
 from twoam_runtime.robots import Reading, RobotInfo
 from twoam_sim.frames import TABLE_Z
-from twoam_sim.layouts import start_at_random, unseen_layout
+from twoam_sim.knock import EXTRA_STEPS, Knock
+from twoam_sim.layouts import paper_layout, start_at_random, start_steadied, unseen_layout
 from twoam_sim.physics import RATE_HZ, Simulation
 from twoam_sim.render import AGENT_VIEW, WRIST_VIEW, render
 from twoam_sim.scoring import Score, Scorer
@@ -51,6 +53,7 @@ OUT_OF_REACH = replace(
     tracking_error_m=1,
     tracking_error_rad=4,
 )
+PAPER_SIDE = 224
 _NO_TURN_RAD = 1e-12
 
 Index = Annotated[int, Meta(ge=0)]
@@ -68,6 +71,22 @@ class LiberoOptions(Settings, frozen=True, kw_only=True):
     """Draw LIBERO's full meshes with antialiasing, which is several times slower. None goes by the policy."""
     blank_images: bool = False
     """Show black images, as a control."""
+    # An unset field is not written, so it changes no stored evaluation's conditions.
+    paper: bool | UnsetType = UNSET
+    """The 2AM authors' protocol: any of the official start states, steadied, and views shrunk to 224 pixels."""
+    disturb: bool | UnsetType = UNSET
+    """Knock the object from the hand once."""
+
+    def __post_init__(self) -> None:
+        if self.paper is True and self.layouts is None:
+            raise InputError(
+                "the paper's protocol needs the official start states. Give `layouts` a LIBERO-Mem checkout"
+            )
+
+
+def official_layout(options: LiberoOptions) -> Array:
+    choose = paper_layout if options.paper is True else unseen_layout
+    return choose(Path(str(options.layouts)), find_task(options.task), options.episode)
 
 
 def needs_stock_look(embodiment: Embodiment) -> bool:
@@ -81,17 +100,20 @@ class LiberoWorld:
 
     def __init__(self, options: LiberoOptions, now: Callable[[], float]) -> None:
         self.options, self.task, self._now = options, find_task(options.task), now
-        self._stock_look, self._as_robosuite = bool(options.stock_look), False
+        self._stock_look = options.paper is True if options.stock_look is None else options.stock_look
+        self._as_robosuite = False
         self.simulation = Simulation(self.task.scene, self._stock_look)
         self.cameras = (_View(self, AGENT_VIEW, now), _View(self, WRIST_VIEW, now))
         self._published: Any = None
+        if options.disturb is True:
+            self.task = dataclasses.replace(self.task, horizon=self.task.horizon + EXTRA_STEPS)
         if options.layouts is None:
             rng = np.random.default_rng([options.seed, options.task, options.episode])
             self._layout = start_at_random(self.simulation, rng)
+            self._begin()
         else:
-            self._layout = unseen_layout(Path(options.layouts), self.task, options.episode)
-            self.simulation.start(self._layout)
-        self._begin()
+            self._layout = official_layout(options)
+            self.reset()
 
     @property
     def instruction(self) -> str:
@@ -113,6 +135,10 @@ class LiberoWorld:
         seed = [self.options.seed, self.options.episode]
         return {"task": self.task.number, "truth_file": self._published.name, "seed": seed}
 
+    @property
+    def knocked(self) -> bool:
+        return self._knock.struck
+
     def truth(self) -> Truth:
         return self.simulation.truth()
 
@@ -122,7 +148,8 @@ class LiberoWorld:
         extra = LIBERO.state if set(embodiment.state) & set(LIBERO.state) else ()
         limits = OUT_OF_REACH if self._as_robosuite else LIMITS
         self.info = dataclasses.replace(self.info, limits=limits, body=Body(state=POSE_AND_GRIPPER + extra))
-        if self.options.stock_look is None and self._stock_look != needs_stock_look(embodiment):
+        by_policy = self.options.stock_look is None and self.options.paper is not True
+        if by_policy and self._stock_look != needs_stock_look(embodiment):
             self._stock_look = not self._stock_look
             self.simulation = Simulation(self.task.scene, self._stock_look)
             self.reset()
@@ -159,13 +186,15 @@ class LiberoWorld:
 
     def advance(self) -> None:
         self.simulation.step(self._target)
+        if self.options.disturb is True and self.score.credited >= self._knocked_move:
+            self._knock.step(self.simulation)
         if not self.finished:
             self._scorer.step(self.simulation.holds)
         self.steps += 1
         self._changed()
 
     def reset(self) -> None:
-        self.simulation.start(self._layout)
+        (start_steadied if self.options.paper is True else Simulation.start)(self.simulation, self._layout)
         self._begin()
 
     def summary(self) -> str:
@@ -178,6 +207,8 @@ class LiberoWorld:
 
     def _begin(self) -> None:
         self.steps, self._scorer = 0, Scorer(self.task)
+        rng = np.random.default_rng([self.options.seed, self.options.task, self.options.episode, 2])
+        self._knocked_move, self._knock = int(rng.integers(self.score.subgoals)), Knock(rng)
         self._target = np.append(self.simulation.state[: pose.GRIPPER], 0)
         self._changed()
 
@@ -209,6 +240,9 @@ class _View:
             self._image = (
                 np.zeros((size, size, 3), np.uint8) if blank else render(self._world.simulation, self._name, size)
             )
+            if self._options.paper is True:
+                small = Image.fromarray(self._image).resize((PAPER_SIDE, PAPER_SIDE), Image.Resampling.BILINEAR)
+                self._image = np.asarray(small)
         return Frame(self._image, self._now())
 
     def forget(self) -> None:
