@@ -50,9 +50,7 @@ def _milliseconds(text: str) -> float:
 @click.option("--policy", metavar="ADDRESS", help="or share a running twoam-serve, or an openpi://HOST:PORT")
 @click.option("--config", type=Path, metavar="FILE", help="a twoam.toml, of which only [policy] is read")
 @keys_option
-@click.option(
-    "--agent", type=str.lower, default="scripted", metavar="NAME", help="scripted, local, vlm, instruction or a plug-in"
-)
+@click.option("--agent", type=str.lower, default="scripted", metavar="NAME", help="scripted, local, vlm, instruction…")
 @click.option("--tasks", type=_tasks, default=",".join(map(str, TASKS)), metavar="1,3,8")
 @click.option("--episodes", type=click.IntRange(1, MAX_EPISODES), metavar="N", help="a task (20; with --paper, 120)")
 @click.option("--seed", type=NATURAL, default=0, metavar="N", help="of layouts, the hints' bias and the policy's noise")

@@ -16,6 +16,7 @@ from twoam import pose
 from twoam.config import Settings, convert
 from twoam.embodiment import POSE_AND_GRIPPER, Embodiment
 from twoam.embodiment.body import Body
+from twoam.errors import InputError
 from twoam.libero import LIBERO, policy_state
 from twoam.messages import STANDARD_VIEWS, Array
 from twoam_runtime.cameras import Frame
@@ -79,9 +80,7 @@ class LiberoOptions(Settings, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.paper is True and self.layouts is None:
-            raise InputError(
-                "the paper's protocol needs the official start states. Give `layouts` a LIBERO-Mem checkout"
-            )
+            raise InputError("`paper` needs the official start states. Give `layouts` a LIBERO-Mem checkout")
 
 
 def official_layout(options: LiberoOptions) -> Array:
