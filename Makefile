@@ -6,7 +6,7 @@ RENDERING := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglib2.0-0
 TEST_TOOLS := chromium iproute2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: demo test lint test-franka test-so101 test-libero test-install test-network test-agent test-vlm test-lerobot test-families test-smolvla test-quantiser test-protections fuzz soak bench
+.PHONY: demo test lint test-franka test-so101 test-libero test-vla-eval test-install test-network test-agent test-vlm test-lerobot test-families test-smolvla test-quantiser test-protections fuzz soak bench
 
 demo: .venv/.demo
 	$(BIN)/twoam-export --ckpt starter --out out/starter.twoam
@@ -30,6 +30,9 @@ test-so101: .cache/lerobot-0.7.1
 
 test-libero: .cache/lerobot-0.7.1
 	$(PYTEST) -m "" -s tests/sim/test_against_libero.py tests/sim/test_official_files.py
+
+test-vla-eval: .venv/.dev
+	$(PYTEST) -m slow -s tests/protocols/test_robosuite.py
 
 test-install: .venv/.dev
 	$(PYTEST) -m slow tests/project/test_install.py

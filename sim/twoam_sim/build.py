@@ -66,12 +66,17 @@ def problem_text(scene: Scene) -> str:
         (:objects {" ".join(objects)}) (:init {" ".join(starts)}) (:goal (And {starts[-1]})))"""
 
 
-def open_libero(problem: Path, assets: Path) -> Any:
-    """LIBERO's own environment for a BDDL file."""
-    os.environ["LIBERO_CONFIG_PATH"] = str(problem.parent)
+def import_libero(settings: Path, assets: Path) -> None:
+    """`settings` is a folder for the file that LIBERO would otherwise write in the user's home."""
+    os.environ["LIBERO_CONFIG_PATH"] = str(settings)
     import libero.libero
 
     libero.libero._assets_path_cache = str(assets)  # It has no setting for this.
+
+
+def open_libero(problem: Path, assets: Path) -> Any:
+    """LIBERO's own environment for a BDDL file."""
+    import_libero(problem.parent, assets)
     from libero.libero.envs.env_wrapper import ControlEnv
 
     return ControlEnv(str(problem), use_camera_obs=False, has_offscreen_renderer=False, hard_reset=False).env
