@@ -16,6 +16,8 @@ from twoam.steering import Agent, AgentView, Decision
 from twoam_agent.options import given_vlm_options, vlm_options
 from twoam_agent.simple import LanguageOnly, Relay
 
+_WITH_LEDGER = ("vlm", "local")
+
 
 def _point(text: str) -> Point:
     try:
@@ -25,12 +27,11 @@ def _point(text: str) -> Point:
     return x, y
 
 
-def _open_plugin(name: str, options_json: str) -> Agent:
+def _options(text: str) -> dict[str, Any]:
     try:
-        options = msgspec.json.decode(options_json, type=dict[str, Any])
+        return msgspec.json.decode(text, type=dict[str, Any])
     except msgspec.DecodeError as error:
         raise InputError(f"--options must be a JSON object: {error}") from None
-    return plugins.find("agent", name)(options)
 
 
 def _serve(agent: Agent, bind: str, keys: str | None) -> None:
@@ -58,18 +59,24 @@ def _serve(agent: Agent, bind: str, keys: str | None) -> None:
 @click.option("--bind", default="tcp://127.0.0.1:5556", metavar="ADDRESS", help="where to listen")
 @keys_option
 @click.option("--instruction", metavar="TEXT", help="the task, in place of the one that twoam-run sends")
+@click.option("--plan", metavar="FILE", help="stages that you wrote, for the VLM or the local Agent")
+@click.option("--eyes", metavar="FILE", help="the local Agent's eyes (default: those for LIBERO-Mem)")
 @click.option("--no-hints", is_flag=True, help="send subtasks without points")
 @click.option("--memory", metavar="DIR", help="where memory is kept (default: ~/.local/state/twoam/agent)")
 @click.option("--probe", "image", type=Path, metavar="IMAGE", help="print and draw one round's command for a picture")
 @click.option("--out", type=Path, metavar="FILE", help="where --probe saves its drawing (default: ./IMAGE.probe.png)")
 @vlm_options
 @relay_options(point=_point)
-@click.option("--plugin", metavar="NAME", help="in place of a VLM, an Agent from the twoam.agents entry point")
+@click.option(
+    "--agent", "--plugin", "plugin", metavar="NAME", help="vlm (the default), local, instruction or a plug-in"
+)
 @click.option("--options", default="{}", envvar="TWOAM_AGENT_OPTIONS", metavar="JSON", help="the plug-in's options")
 def main(
     bind: str,
     keys: str | None,
     instruction: str | None,
+    plan: str | None,
+    eyes: str | None,
     no_hints: bool,
     memory: str | None,
     image: Path | None,
@@ -81,20 +88,27 @@ def main(
     """Keep the task's memory, and answer each view from the robot with one command."""
     fixed = {key: value for key in ("say", *HINTS) if (value := given.pop(key)) is not None}
     vlm = given_vlm_options(**given)
-    if bool(fixed) + bool(plugin) + ("url" in vlm) > 1:
-        raise InputError("choose one Agent: --vlm, --plugin, or --say with its points")
+    name = (plugin or ("local" if eyes else "vlm")).strip()
+    name = name.lower() if name.lower() in (*_WITH_LEDGER, "instruction") else name
+    if (fixed and (plugin or "url" in vlm)) or ("url" in vlm and name not in _WITH_LEDGER):
+        raise InputError("choose one Agent: --vlm, --agent, or --say with its points")
+    if (plan and (fixed or name not in _WITH_LEDGER)) or (eyes and (fixed or name != "local")):
+        raise InputError("--plan is for --agent vlm or local, and --eyes for --agent local")
     if fixed and no_hints and not fixed.get("say"):
         raise InputError("--no-hints leaves nothing of this command. Add --say")
     agent: Agent
-    if fixed or plugin:
-        agent = _open_plugin(plugin, options) if plugin else Relay(Command(fixed.pop("say", None), **fixed))
-        agent = LanguageOnly(agent) if no_hints else agent
+    if fixed:
+        agent = Relay(Command(fixed.pop("say", None), **fixed))
     else:
-        from twoam_agent.vlm import open_agent
-
-        state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "twoam", "agent")
-        memory = None if image else memory or str(state)
-        agent = open_agent(vlm | {"instruction": instruction, "hints": not no_hints, "memory": memory})
+        chosen = {"instruction": instruction, "plan": plan, "eyes": eyes}
+        own = {key: value for key, value in chosen.items() if value is not None}
+        settings = _options(options) | (own if name in (*_WITH_LEDGER, "instruction") else {})
+        if name in _WITH_LEDGER:
+            state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "twoam", "agent")
+            folder = None if image else memory or settings.get("memory", str(state))
+            settings |= vlm | {"memory": folder} | ({"hints": False} if no_hints else {})
+        agent = plugins.find("agent", name)(settings)
+    agent = LanguageOnly(agent) if no_hints else agent
     if image:
         from twoam_agent.probe import probe
 

@@ -50,6 +50,10 @@ class Eyes:
             raise InputError(f"{path} does not hold eyes that twoam-train wrote: {error}") from None
         self._centres = cell_centres(self.spec.grid)
 
+    @property
+    def words(self) -> Sequence[str]:
+        return self.spec.words
+
     def unknown_words(self, subtask: str) -> list[str]:
         """Those that no training label had. `look` ignores them."""
         return [word for word in self.spec.split(subtask) if word not in self.spec.words]

@@ -2,6 +2,7 @@
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from twoam.config import Settings
 from twoam.errors import TwoamError
 from twoam.files import atomic
 from twoam.steering import AgentView, Correction
+from twoam_agent import version_1
 from twoam_agent.ledger import Ledger
 
 VERSION = 2
@@ -71,9 +73,12 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def _upgraded(memory: Memory) -> Memory:
-    """Version 1 lacks only `correction`."""
-    return replace(memory, version=VERSION)
+def _upgraded(text: str) -> Memory:
+    version, fields = msgspec.json.decode(text, type=_Versioned).version, msgspec.json.decode(text, type=dict[str, Any])
+    if version not in (1, VERSION):
+        raise ValueError(f"it has version {version}, and this twoam reads up to version {VERSION}")
+    fields = version_1.memory(fields) if version == 1 else fields
+    return msgspec.convert(fields | {"version": VERSION}, Memory)
 
 
 class Store:
@@ -89,13 +94,10 @@ class Store:
     def load(self, episode: str) -> Memory | None:
         path = self.path(episode)
         try:
-            text = path.read_text(encoding="utf-8-sig")
-            if (version := msgspec.json.decode(text, type=_Versioned).version) not in (1, VERSION):
-                raise ValueError(f"it has version {version}, and this twoam reads up to version {VERSION}")
-            return _upgraded(msgspec.json.decode(text, type=Memory))
+            return _upgraded(path.read_text(encoding="utf-8-sig"))
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, msgspec.DecodeError) as error:
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, msgspec.DecodeError) as error:
             # Starting from nothing would repeat work that the arm has already done.
             raise TwoamError(f"{path} cannot be resumed: {error}. Reset, to start a new episode") from None
 

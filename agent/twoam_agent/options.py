@@ -1,4 +1,4 @@
-"""The VLM Agent's settings, and their command-line form, which `twoam-agent` and `twoam-eval` share."""
+"""The Agents' settings, and the command-line form of the VLM's, which `twoam-agent` and `twoam-eval` share."""
 
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -13,6 +13,7 @@ from twoam.errors import InputError
 from twoam.grip import PICKED_UP_M
 from twoam.messages import MAX_IMAGE_SIDE
 from twoam.steering import MAX_TTL_S
+from twoam_agent.plan import Metres, Ticks
 
 DIALECTS = ("qwen", "gemini", "pixels")
 Lifetime = Annotated[float, Meta(gt=0, le=MAX_TTL_S)]
@@ -25,17 +26,32 @@ _OWN_FIELDS = {
 }
 
 
-class VlmOptions(Settings, frozen=True, kw_only=True):
-    url: str = "http://127.0.0.1:8000/v1"
-    model: str = "Qwen/Qwen3-VL-4B-Instruct"
-    dialect: str | None = None
-    """None is the usual one for the model."""
+class LedgerOptions(Settings, frozen=True, kw_only=True):
     instruction: str | None = None
     """Replaces the runtime's."""
+    plan: str | None = None
+    """A TOML file."""
     hints: bool = True
     confirm: bool = True
     memory: str | None = None
     """A folder. With none, memory ends with the process."""
+    ttl_s: Lifetime | None = None
+    """None follows the Agent's speed."""
+    move_ttl_s: Lifetime = 2.0
+    lift_m: Metres = PICKED_UP_M
+    retries: Annotated[int, Meta(ge=0, le=100)] = 3
+    """Of one stage, before the operator is asked."""
+    patience_ticks: Ticks = 480
+    """How long one stage may take, before the operator is asked."""
+
+
+class VlmOptions(LedgerOptions, frozen=True, kw_only=True):
+    url: str = "http://127.0.0.1:8000/v1"
+    model: str = "Qwen/Qwen3-VL-4B-Instruct"
+    dialect: str | None = None
+    """None is the usual one for the model."""
+    ledger: bool = True
+    """Without it the VLM steers and counts by itself, as in the paper."""
     image_side: Annotated[int, Meta(ge=64, le=MAX_IMAGE_SIDE)] | None = None
     """None is enough for pointing, whatever the camera's shape."""
     context_tokens: Annotated[int, Meta(ge=1024)] = 4096
@@ -44,14 +60,12 @@ class VlmOptions(Settings, frozen=True, kw_only=True):
     extra: dict[str, Any] = msgspec.field(default_factory=dict)
     """Further fields of each request. None leaves a field out."""
     timeout_s: Annotated[float, Meta(gt=0, le=3600)] = 30.0
-    ttl_s: Lifetime | None = None
-    """None follows the VLM's speed."""
-    move_ttl_s: Lifetime = 2.0
-    lift_m: Annotated[float, Meta(ge=0, le=1)] = PICKED_UP_M
 
     def __post_init__(self) -> None:
         if self.dialect not in (None, *DIALECTS):
             raise InputError(f"no dialect is called `{self.dialect}`. Choose from: {', '.join(DIALECTS)}")
+        if self.plan is not None and not self.ledger:
+            raise InputError("a plan needs the ledger. Leave out --plan or --no-ledger")
         if own := [field for field in _OWN_FIELDS if field in self.extra]:
             raise InputError(f"the Agent sets `{own[0]}` itself. {_OWN_FIELDS[own[0]]}")
 
@@ -88,14 +102,15 @@ vlm_options = options(
         click.option(flag, key, type=kind, metavar=metavar, help=_help(key, text))
         for key, (flag, metavar, kind, text) in _FLAGS.items()
     ),
+    click.option("--no-ledger", is_flag=True, help="let the VLM steer and count by itself, as in the paper"),
     click.option("--no-confirm", is_flag=True, help="believe every VLM reading, to measure what confirmation is worth"),
 )
 """For a command that hands their values to `given_vlm_options`."""
 
 
-def given_vlm_options(no_confirm: bool, **values: Any) -> dict[str, Any]:
+def given_vlm_options(no_confirm: bool, no_ledger: bool, **values: Any) -> dict[str, Any]:
     """The options that were given, for `open_agent`."""
     given = {key: values[key] for key in _FLAGS if values[key] is not None}
     for key in given:  # One at a time, so that a mistake is reported under its flag.
         convert({key: given[key]}, VlmOptions, _FLAGS[key][0])
-    return given | ({"confirm": False} if no_confirm else {})
+    return given | ({"confirm": False} if no_confirm else {}) | ({"ledger": False} if no_ledger else {})

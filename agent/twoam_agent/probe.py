@@ -32,8 +32,10 @@ def probe(agent: Agent, picture: Path, drawing: Path) -> None:
     image = np.asarray(upright)
 
     decision = agent.decide(AgentView("probe", 0, INSTRUCTION, image, _OPEN_GRIPPER))
+    if decision.question is not None:
+        raise TwoamError(f"the Agent gave no command: {decision.question}")
     if decision.command is None and not decision.done:
-        raise TwoamError("the VLM gave no command: it said done, and took that back on a second look")
+        raise TwoamError("the Agent gave no command: it found nothing to act on, or said done and took that back")
     with atomic(drawing) as draft:
         Image.fromarray(draw_command(image, decision.command, "done" if decision.done else "")).save(draft)
     fields = msgspec.to_builtins(decision.command) or {}

@@ -1,9 +1,13 @@
 """Agents with no memory of their own."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
+from twoam.config import Settings, convert
+from twoam.errors import InputError
 from twoam.messages import Command
 from twoam.steering import Agent, AgentView, Decision
 
@@ -16,6 +20,24 @@ class Relay:
 
     def decide(self, view: AgentView) -> Decision:
         return Decision(view.episode, view.frame, self.command)
+
+
+class Instruction(Settings, frozen=True, kw_only=True):
+    """Gives the policy the whole task's sentence, and never says done: the paper's baseline, with no Agent at all."""
+
+    instruction: str | None = None
+    """Replaces the runtime's."""
+    hints: bool = True
+    """It has no points either way."""
+
+    def decide(self, view: AgentView) -> Decision:
+        if not (sentence := (self.instruction or view.instruction).strip()):
+            raise InputError("the Agent has no task. Give it --instruction")
+        return Decision(view.episode, view.frame, Command(sentence))
+
+
+def open_instruction(options: Mapping[str, Any]) -> Instruction:
+    return convert(dict(options), Instruction, "the instruction Agent's options")
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """The VLM Agent: each round reads one view, settles the ledger, and gives one command."""
 
 import logging
+import math
 import time
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,19 +12,23 @@ from twoam.config import convert
 from twoam.errors import InputError, TwoamError
 from twoam.grip import Grip
 from twoam.images import fitted, jpeg
-from twoam.messages import HINTS, Command, Point, check_text
-from twoam.steering import AgentView, Decision
+from twoam.messages import HINTS, Command
+from twoam.steering import AgentView
 from twoam_agent import prompt
+from twoam_agent.agent import LedgerAgent
 from twoam_agent.budget import Budget
 from twoam_agent.client import VlmClient
 from twoam_agent.dialect import Coordinates, usual_dialect
 from twoam_agent.errors import BadReply, Busy, CutShort, TooLong
-from twoam_agent.ledger import MISSES_BEFORE_RETRY, SIGHTINGS, Ledger
-from twoam_agent.memory import Memory, Store
+from twoam_agent.ledger import Ledger
+from twoam_agent.memory import Memory
 from twoam_agent.options import VlmOptions
 from twoam_agent.pictures import close_up, grounding_side
-from twoam_agent.plan import Plan, kind_of
+from twoam_agent.places import NEAR, SIGHTINGS, STANDS_WITHIN
+from twoam_agent.plan import TAKING, origin_of
 from twoam_agent.reply import Reply, parse, schema
+from twoam_agent.round import Observer, Reading, Round
+from twoam_agent.spotter import Looking, Spotter, beyond
 
 ATTEMPTS = 3
 BUSY_WAIT_S = 0.25
@@ -33,6 +37,7 @@ LEAD = 2
 CLOSE_UPS = (0.6, 0.8, 0.5, 0.7, 0.9)
 """Each further look gets another crop and size. The same prompt would only get the same mistake again."""
 KEYFRAME_SIDE = 336
+_PLAN_KEYS = ("plan", "repeat", "ends_holding")
 
 _log = logging.getLogger(__name__)
 
@@ -41,162 +46,169 @@ def open_agent(options: Mapping[str, Any]) -> "VlmAgent":
     return VlmAgent(convert(dict(options), VlmOptions, "the VLM Agent's options"))
 
 
-class VlmAgent:
-    def __init__(self, options: VlmOptions) -> None:
-        if options.instruction is not None:
-            check_text("--instruction", options.instruction)
-        self.options = options
+class VlmAgent(LedgerAgent):
+    def __init__(self, options: VlmOptions, eyes: Looking | None = None, caveat: str | None = None) -> None:
+        """With `eyes`, they do the rounds of any plan that they can follow."""
+        super().__init__(options, caveat)
+        self.options, self.eyes = options, eyes
         self.client = VlmClient(options)
         self.budget = Budget(options.context_tokens, options.reply_tokens)
-        self._store = None if options.memory is None else Store(Path(options.memory))
-        self._memory: Memory | None = None
 
-    def decide(self, view: AgentView) -> Decision:
-        stored = self._recall(view)
-        memory, command = stored.corrected(view), None
-        if not memory.done:
-            # The round works on a copy, so a failure at any point leaves memory as it was.
-            round_ = _Round(self, view, memory)
-            command, memory = round_.run(), round_.memory
-        if self._store is not None and memory != stored:
-            self._store.save(memory)
-        self._memory = memory
-        ttl_s, move_ttl_s = self.options.ttl_s, self.options.move_ttl_s
-        count = None if memory.ledger is None else memory.ledger.count
-        return Decision(view.episode, view.frame, command, memory.done, ttl_s, move_ttl_s, memory.lines(), count)
-
-    def _recall(self, view: AgentView) -> Memory:
-        instruction = (self.options.instruction or view.instruction).strip()
-        if not instruction:
-            raise InputError("the Agent has no task. Give it --instruction")
-        memory = self._memory
-        if self._store is not None and (memory is None or memory.episode != view.episode):
-            memory = self._store.load(view.episode)
-        if memory is not None and (memory.episode, memory.instruction) == (view.episode, instruction):
-            return memory
-        return Memory(episode=view.episode, instruction=instruction)
+    def _round(self, view: AgentView, memory: Memory) -> tuple[Command | None, Memory]:
+        conversation = _Conversation(self, view, memory)
+        return conversation.run(), conversation.memory
 
 
-class _Round:
+class _Conversation:
+    """The requests about one view. It is the round's observer."""
+
+    steady_ticks, needs_point = 0, False
+
     def __init__(self, agent: VlmAgent, view: AgentView, memory: Memory) -> None:
         self._agent, self._options, self._view, self.memory = agent, agent.options, view, memory
+        self.points = self._options.hints
         self._side = self._options.image_side or grounding_side(view.image)
         dialect = self._options.dialect or usual_dialect(self._options.model)
         self._coordinates = Coordinates(dialect, fitted(view.image, self._side))
-        self._picture = jpeg(view.image, self._side)
-        self._command_keys = ("subtask", *(HINTS if self._options.hints else ()), "done")
+        self._command_keys = ("subtask", *(HINTS if self.points else ()), "done")
+        self._words: Sequence[str] = () if agent.eyes is None else agent.eyes.words
 
     def run(self) -> Command | None:
-        view, ledger = self._view, self.memory.ledger
-        hand = (Grip() if ledger is None else ledger.hand).after(view.state, view.frame, view.rise_m)
-        if ledger is not None:
-            command = self._follow(*self._report(replace(ledger, hand=hand)))
-        else:
-            command = self._without_plan(hand)
+        ledger = self.memory.ledger
+        command = self._without_plan() if ledger is None else self._follow(ledger, Round.run)
         if self.memory.opening is None:
             self.memory = replace(self.memory, opening=self._keyframe())
         if command is not None and command.subtask not in (None, self.memory.subtask):
             self.memory = replace(self.memory, subtask=command.subtask).noting(f"Commanded: {command.subtask}")
         return command
 
-    def _without_plan(self, hand: Grip) -> Command | None:
+    def read(self, ledger: Ledger) -> tuple[Ledger, Reading]:
+        def check(reply: Reply) -> None:
+            if reply.seen is None and not reply.commands:
+                raise BadReply("the reply holds no command and no answer")
+
+        self.memory = replace(self.memory, ledger=ledger)
+        keys = ("seen", *["held"] * ledger.carries, *self._command_keys)
+        keys += ("origin",) * (self.points and ledger.lacks_origin) + ("replan",) * (self._options.plan is None)
+        reply = self._ask(keys, prompt.question(ledger, keys), check=check)
+        ledger = self._sighted(ledger, reply)
+        if ledger.places.is_disputed(ledger.plan.target(ledger.index)) and ledger.hand.released:
+            # Following the newer of two points would send the arm to the wrong object half of the time.
+            keys = tuple(key for key in keys if key in ("grasp", "place", "origin"))
+            ledger = self._sighted(ledger, self._ask(keys, prompt.question(ledger, keys)))
+        return ledger, _reading(reply)
+
+    def confirm(self, ledger: Ledger | None, key: str, first: bool | None) -> bool | None:
+        """Look again until one answer leads. None when the looks run out, and the next round decides."""
+        lead = {True: 1, False: -1, None: 0}[first]
+        centre = ledger.point if ledger is not None and key == "seen" else None
+        for fraction in CLOSE_UPS:
+            picture = jpeg(close_up(self._view.image, centre, fraction), round(self._side * fraction))
+            reply = self._ask((key,), prompt.question(ledger, (key,)), picture)
+            lead += {True: 1, False: -1, None: 0}[getattr(reply, key)]
+            if abs(lead) >= LEAD:
+                return lead > 0
+        return None
+
+    def _follow(self, ledger: Ledger, play: Callable[[Round], Command | None]) -> Command | None:
+        revise = self._revised if self._options.plan is None else None  # The user's own plan is the user's to change.
+        round_ = Round(self._view, ledger, self._observer(ledger), self._options, revise)
+        command = play(round_)
+        self.memory = replace(self.memory, ledger=round_.ledger)
+        for note in round_.notes:
+            self.memory = self.memory.noting(note.text, self._keyframe() if note.pictured else None)
+        return command
+
+    def _observer(self, ledger: Ledger) -> Observer:
+        eyes = self._agent.eyes
+        return self if eyes is None or beyond(eyes, ledger.plan) else Spotter(eyes, self._view, self._options.lift_m)
+
+    def _without_plan(self) -> Command | None:
         """Ask for a plan along with the command. A VLM that never gives one steers directly, as in the paper."""
+        view = self._view
+        hand = Grip().after(view.state, view.frame, view.rise_m)
         if self.memory.gripping and hand.released:
             releases = self.memory.releases + 1
             self.memory = replace(self.memory, releases=releases).noting(f"Let go, time {releases}:", self._keyframe())
         self.memory = replace(self.memory, gripping=not hand.released)
 
         def check(reply: Reply) -> None:
-            if reply.plan:
-                holding = self.memory.gripping and kind_of(reply.plan[0]) != "pick"
-                Plan(reply.plan, reply.repeat or 1).check(self.memory.instruction, holding)
-            elif not (reply.done or reply.subtask or reply.grasp or reply.place or reply.move):
+            if plan := reply.proposal():
+                plan.check(holding=self.memory.gripping and plan.stages[0].do not in TAKING)
+            elif not reply.commands:
                 raise BadReply("the reply holds no command")
 
         # A plan made after work has been done would count that work again.
-        planning = ("plan", "repeat") if self.memory.releases == 0 else ()
-        reply = self._ask((*planning, *self._command_keys), self._picture, check)
-        if reply.plan:
-            ledger = self._sighted(Ledger(Plan(reply.plan, reply.repeat or 1).folded(), hand=hand), reply)
-            return self._steer(ledger, reply)
+        if self._options.ledger and self.memory.releases == 0:
+            keys = (*_PLAN_KEYS, *self._command_keys, *["origin"] * self.points)
+            reply = self._ask(keys, prompt.planning(keys, self._words), check=check)
+        else:
+            reply = self._ask(self._command_keys, prompt.question(None, self._command_keys), check=check)
+        if plan := reply.proposal():
+            ledger = Ledger(plan.folded(), hand=hand)
+            if self._observer(ledger) is not self:
+                return self._follow(ledger, Round.begin)
+            return self._follow(self._sighted(ledger, reply), lambda round_: round_.steer(_reading(reply)))
         if not reply.done:
             return Command(reply.subtask, reply.grasp, reply.place, reply.move)
-        self.memory = replace(self.memory, done=bool(self._confirm("done", True, None)))
+        self.memory = replace(self.memory, done=not self._options.confirm or bool(self.confirm(None, "done", True)))
         return None
 
-    def _report(self, ledger: Ledger) -> tuple[Ledger, Reply]:
-        """Ask about the current stage."""
-
-        def check(reply: Reply) -> None:
-            if reply.seen is None and not (reply.done or reply.subtask or reply.grasp or reply.place or reply.move):
-                raise BadReply("the reply holds no command and no answer")
+    def _revised(self, ledger: Ledger, trouble: str) -> Ledger | None:
+        def revision(reply: Reply) -> Ledger | None:
+            plan = reply.proposal()
+            if plan is None or ledger.plan in (plan, plan.folded()):
+                return None
+            plan.check()
+            if plan.lacks_an_ending:
+                raise BadReply("the plan ends with the gripper full")
+            if self._observer(ledger) is not self and self._observer(Ledger(plan)) is self:
+                raise BadReply("the plan must keep to picks and places, in the words that were given")
+            return ledger.revised(plan)
 
         self.memory = replace(self.memory, ledger=ledger)
-        reply = self._ask(("seen", *self._command_keys), self._picture, check)
-        return self._sighted(ledger, reply), reply
-
-    def _follow(self, before: Ledger, reply: Reply) -> Command | None:
-        ledger = self._settle(before, reply.seen)
-        if (ledger.passed, ledger.regrasping) == (before.passed, before.regrasping):
-            return self._steer(ledger, reply)
-
-        if ledger.regrasping:
-            self.memory = self.memory.noting(f"Failed, to be tried again: {before.stage}", self._keyframe())
-        else:
-            keyframe = None if before.kind == "pick" else self._keyframe()
-            self.memory = self.memory.noting(f"Done in repetition {before.repetitions + 1}: {before.stage}", keyframe)
-        if ledger.finished:
-            self.memory = replace(self.memory, ledger=ledger, done=True)
+        try:
+            asked = prompt.planning(_PLAN_KEYS, self._words, ledger, trouble)
+            return revision(self._ask(_PLAN_KEYS, asked, check=revision))
+        except TwoamError as error:  # The operator is then asked, which is better than failing round after round.
+            _log.warning("twoam-agent: the plan stays as it is: %s", error)
             return None
-        # The next stage starts in this same round. Where its point is known already, that takes no request.
-        if self._options.hints and ledger.point(ledger.index) is None:
-            return self._steer(*self._report(ledger))
-        return self._steer(ledger, Reply())
-
-    def _settle(self, ledger: Ledger, seen: bool | None) -> Ledger:
-        confirm, lift_m = self._options.confirm, self._options.lift_m
-        if seen and not confirm:
-            return ledger.reached()
-        if not ledger.hinges_on(seen, lift_m):
-            return ledger
-        verdict = self._confirm("seen", seen, ledger.point(ledger.index))
-        if verdict is False:
-            return ledger.missed(MISSES_BEFORE_RETRY if confirm else 1)
-        return ledger.reached() if verdict and ledger.possible(lift_m) else ledger
-
-    def _confirm(self, key: str, first: bool | None, centre: Point | None) -> bool | None:
-        """Look again until one answer leads. None when the looks run out, and the next round decides."""
-        if not self._options.confirm:
-            return first
-        lead = {True: 1, False: -1, None: 0}[first]
-        for fraction in CLOSE_UPS:
-            picture = jpeg(close_up(self._view.image, centre, fraction), round(self._side * fraction))
-            lead += {True: 1, False: -1, None: 0}[getattr(self._ask((key,), picture), key)]
-            if abs(lead) >= LEAD:
-                return lead > 0
-        return None
 
     def _sighted(self, ledger: Ledger, reply: Reply) -> Ledger:
-        return ledger.sighted(reply.grasp, reply.place, SIGHTINGS if self._options.confirm else 1)
+        """A point that memory supplies is not the VLM's to change: it cannot tell two like objects apart."""
+        plan, stage, places, keep = ledger.plan, ledger.stage, ledger.places, SIGHTINGS if self._options.confirm else 1
+        placer, grasp = plan.placer(ledger.index), reply.grasp
+        if stage.do != "other" and placer is not None and plan.stages[placer].at is None:
+            places = places.sighted(ledger.destination, reply.place, keep)
+        point = ledger.point
+        # Where an object is while it is carried says nothing about where to pick it up.
+        if stage.do not in TAKING or grasp is None or not (ledger.hand.released or point is None):
+            return replace(ledger, places=places)
+        may_have_moved = stage.at is None or ledger.regrasping or ledger.hand.tightened
+        if may_have_moved or point is None or math.dist(grasp, point) <= NEAR:
+            places = places.sighted(ledger.object, grasp, keep)
+        point = places.point(ledger.object)
+        if ledger.lacks_origin and reply.origin and point and math.dist(reply.origin, point) <= STANDS_WITHIN:
+            places = places.sighted(origin_of(ledger.index), reply.origin, keep)
+            places = places.standing(ledger.object, places.point(origin_of(ledger.index)) or reply.origin)
+        return replace(ledger, places=places)
 
-    def _steer(self, ledger: Ledger, reply: Reply) -> Command:
-        """The VLM may reword a stage and add a move hint, but only the ledger changes the stage."""
-        self.memory = replace(self.memory, ledger=ledger)
-        in_step = not reply.seen and kind_of(reply.subtask or ledger.stage) == ledger.kind
-        subtask, move = (reply.subtask or ledger.stage, reply.move) if in_step else (ledger.stage, None)
-        if ledger.kind == "pick":
-            return Command(subtask, grasp=ledger.point(ledger.index), move=move)
-        if ledger.kind == "place":
-            return Command(subtask, place=ledger.point(ledger.index), move=move)
-        return Command(subtask, reply.grasp, reply.place, move)
-
-    def _ask(self, keys: tuple[str, ...], picture: bytes, check: Callable[[Reply], None] = lambda _: None) -> Reply:
+    def _ask(
+        self,
+        keys: tuple[str, ...],
+        question: str,
+        picture: bytes | None = None,
+        check: Callable[[Reply], object] = lambda _: None,
+    ) -> Reply:
+        picture = picture or jpeg(self._view.image, self._side)
         refusal: list[prompt.Part] = []
         for attempt in range(1, ATTEMPTS + 1):
             try:
-                text = self._complete([picture, prompt.question(self.memory.ledger, keys), *refusal], keys)
-                reply = parse(text, keys, self._coordinates)
-                check(reply)
+                reply = parse(self._complete([picture, question, *refusal], keys), keys, self._coordinates)
+                try:
+                    check(reply)
+                except InputError as error:
+                    raise BadReply(f"{error}. Check each stage's do and at") from None
                 return reply
             except BadReply as error:
                 reason = str(error)
@@ -213,7 +225,8 @@ class _Round:
             parts = self._within_budget(ending)
             reply_tokens = budget.reply_tokens(parts)
             try:
-                completion = client.complete(prompt.messages(parts), schema(keys, self._coordinates), reply_tokens)
+                form = schema(keys, self._coordinates, selectors=bool(self._words))
+                completion = client.complete(prompt.messages(parts), form, reply_tokens)
             except TooLong as error:
                 if not budget.shrink(parts):
                     raise
@@ -248,3 +261,7 @@ class _Round:
 
     def _keyframe(self) -> bytes:
         return jpeg(self._view.image, min(KEYFRAME_SIDE, self._side))
+
+
+def _reading(reply: Reply) -> Reading:
+    return Reading(reply.seen, reply.held, reply.grasp, reply.place, reply.subtask, reply.move, reply.replan)

@@ -6,6 +6,8 @@ from twoam.pose import GRIPPER
 
 CLOSED = 0.08
 """Fingers stop on what they hold, so a wide object closes them very little."""
+MOVED = 0.04
+"""A change in closure beyond a sensor's noise. It shows a grip on an object that nearly fills the gripper."""
 PATIENCE_TICKS = 30
 PICKED_UP_M = 0.05
 STILL_M = 0.0002
@@ -21,22 +23,37 @@ class Grip(Settings, frozen=True):
     lowest_m: float | None = None
     tick: int = 0
     closed_at: int | None = None
+    widest: float = 1.0
+    """The least closure since the gripper last let go."""
+    first: float | None = None
+    """The closure as the stage began."""
 
     def after(self, state: Array, tick: int, rise_m: float = 0.0) -> "Grip":
         """`rise_m` is a lift that was measured between this state and the last."""
         closure, height_m = float(state[GRIPPER]), float(state[2])
         lowest_m = height_m - rise_m if self.lowest_m is None else min(height_m - rise_m, self.lowest_m)
-        closed_at = None if closure < CLOSED else tick if self.closed_at is None else self.closed_at
-        return Grip(closure, max(closure, self.tightest), height_m, lowest_m, tick, closed_at)
+        widest, first = min(closure, self.widest), closure if self.first is None else self.first
+        closed_at = None if closure < _least_grip(widest) else tick if self.closed_at is None else self.closed_at
+        return Grip(closure, max(closure, self.tightest), height_m, lowest_m, tick, closed_at, widest, first)
 
     def afresh(self) -> "Grip":
         """For the next stage."""
-        return Grip(self.closure, self.closure, self.height_m, self.height_m, self.tick)
+        closure, widest = self.closure, self.closure if self.released else self.widest
+        return Grip(closure, closure, self.height_m, self.height_m, self.tick, None, widest, closure)
 
     @property
     def released(self) -> bool:
         """Halfway open is enough: waiting for the fingers to finish would cost a round."""
-        return self.closure < max(CLOSED, self.tightest / 2)
+        return self.closure < max(_least_grip(self.widest), self.tightest / 2)
+
+    @property
+    def tightened(self) -> bool:
+        """Fingers close further when what they held is gone."""
+        return self.first is not None and self.tightest >= self.first + MOVED
+
+    @property
+    def loosened(self) -> bool:
+        return self.first is not None and self.closure <= self.first - MOVED
 
     @property
     def rise_m(self) -> float:
@@ -45,6 +62,10 @@ class Grip(Settings, frozen=True):
     def lifted(self, lift_m: float) -> bool:
         # A policy may hold an object only just clear of the table, so a grip that lasts counts too.
         return self.closed_at is not None and (self.rise_m >= lift_m or self.tick - self.closed_at >= PATIENCE_TICKS)
+
+
+def _least_grip(widest: float) -> float:
+    return min(CLOSED, widest + MOVED)
 
 
 class Carry(Settings, frozen=True):

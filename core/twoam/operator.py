@@ -57,6 +57,8 @@ class Status(Message, frozen=True, tag=True):
     """False when the operator is the only Agent."""
     count: Count | None = None
     """The Agent's, or the operator's correction until the Agent has taken it. None if there is nothing to correct."""
+    asked: bool = False
+    """The Agent waits for the operator, who answers by resuming."""
 
 
 class OperatorInput(Message, frozen=True, tag=True):

@@ -44,11 +44,17 @@ class AgentView(Message, frozen=True, tag=True):
     """It comes with every view until one of them is answered, and is to be taken once."""
     rise_m: float = 0.0
     """How far the hand has risen with its fingers closed, over every tick. The views alone would miss some of it."""
+    answered: int | None = None
+    """The frame of the last decision whose question the operator has answered, by resuming."""
 
     def __post_init__(self) -> None:
         check_text("instruction", self.instruction)
         check_image("image", self.image)
         checked_state(self.state)
+
+    def answers(self, asked_at: int) -> bool:
+        """Whether the operator has resumed since a question was first asked, in the decision on that frame."""
+        return self.answered is not None and self.answered >= asked_at
 
 
 class Decision(Message, frozen=True, tag=True):
@@ -67,8 +73,14 @@ class Decision(Message, frozen=True, tag=True):
     """The Agent's ledger as lines of text, for the operator and the recording. It never reaches the policy."""
     count: Count | None = None
     """An Agent that gives its count lets the operator correct it."""
+    question: str | None = None
+    """Why the Agent cannot go on without the operator. It is repeated until a view `answers` it."""
 
     def __post_init__(self) -> None:
+        if self.question is not None:
+            check_text("question", self.question)
+            if self.done or self.command is not None:
+                raise InputError("a decision that asks the operator carries no command, and is not done")
         if self.done and self.command is not None:
             raise InputError("a decision that says done carries no command")
         if not all(ttl_s is None or 0 < ttl_s <= MAX_TTL_S for ttl_s in (self.ttl_s, self.move_ttl_s)):

@@ -14,7 +14,7 @@ import pytest
 
 from support.browser import click_point, console_page
 from support.runs import Run, audit, only_recording
-from support.vlm import Oracle, sight
+from support.vlm import Oracle, TaskOracle, sight
 from twoam_runtime import Policy
 from twoam_runtime.recording import Recording
 from twoam_runtime.run.episode import run_episode
@@ -25,7 +25,8 @@ from twoam_sim.truth import Truth
 
 pytestmark = pytest.mark.slow
 
-EPISODES = 10
+EPISODES = int(os.environ.get("TWOAM_TEST_EPISODES", "10"))
+"""For each task."""
 
 # A world publishes its truth only for an Agent that asks, and the console never does.
 TWOAM_RUN_WITH_TRUTH = """
@@ -59,10 +60,10 @@ def libero_run(starter_bundle, tmp_path_factory, tmp_path):
     return start
 
 
-@pytest.mark.timeout(3600)
+@pytest.mark.timeout(7200)
 def test_a_vlm_that_misreports_does_as_well_as_the_scripted_agent(starter_bundle, server, open_agent):
     strict, relaxed, requests, rounds = Counter(), Counter(), Counter(), Counter()
-    tasks, names = (3, 5, 6), ("scripted", "confirmation on", "confirmation off")
+    tasks, names = TASKS, ("scripted", "confirmation on", "confirmation off")
     with Policy.load(starter_bundle, threads=1) as policy:
         for task in tasks:
             for episode in range(EPISODES):
@@ -71,9 +72,7 @@ def test_a_vlm_that_misreports_does_as_well_as_the_scripted_agent(starter_bundle
                     for name, agent in zip(names, (exact, open_agent(), open_agent(confirm=False)), strict=True):
                         world.reset()
                         server.requests.clear()
-                        server.answer = Oracle(
-                            lambda world=world: sight(world.truth(), world.task.number), 0.1, 0.05, 100 * task + episode
-                        )
+                        server.answer = TaskOracle(world.truth, task, 0.1, 0.05, 100 * task + episode)
                         metrics = run_episode(world, policy, agent, see_early=False)
                         strict[name, task] += world.score.strict
                         relaxed[name] += world.score.relaxed

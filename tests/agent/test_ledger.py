@@ -7,8 +7,6 @@ from support.table import PLATE, Table
 from support.vlm import Oracle
 from twoam import Command
 from twoam.steering import Correction, Count
-from twoam_agent.errors import BadReply
-from twoam_agent.plan import Plan
 
 PICK, PLACE = "pick up the bowl", "place the bowl on the plate"
 
@@ -124,7 +122,8 @@ def test_a_repeated_stage_without_a_grasp_counts_only_when_its_result_comes_anew
 def test_without_hints_no_point_is_asked_for_or_sent(server, open_agent):
     server.replies({"subtask": PICK, "grasp": [1, 2]})
     assert open_agent(hints=False).decide(Table().view()).command == Command(PICK)
-    assert "grasp" not in server.requests[0].text + str(server.requests[0].keys)
+    assert "grasp:" not in server.requests[0].text
+    assert not {"grasp", "origin"} & {*server.requests[0].keys}
 
 
 def test_five_key_replies_steer_directly_and_done_needs_a_second_look(server, open_agent):
@@ -135,22 +134,6 @@ def test_five_key_replies_steer_directly_and_done_needs_a_second_look(server, op
     decisions = [agent.decide(table.view()) for _ in range(4)]
     command = Command(PICK, (1, 2), (3, 4), (5, 6))
     assert [(d.command, d.done) for d in decisions] == [(command, False), (None, False), (command, False), (None, True)]
-
-
-@pytest.mark.parametrize(
-    ("stages", "repeat", "instruction", "reason"),
-    [
-        ([PICK, PLACE], 2, "lift the bowl 3 times", "says 3 times"),
-        ([PICK, PLACE], 1, "lift the bowl Twice", "says 2 times"),
-        ([PICK, PLACE] * 3, 3, "lift the bowl three times", "says 3 times"),
-        ([PICK], 3, "lift the bowl 3 times", "gripper is full"),
-        ([PLACE], 1, "put it there", "gripper is empty"),
-        (["pick up the bowl and put it on the plate"], 1, "move it", "two stages"),
-    ],
-)
-def test_a_plan_that_miscounts_or_cannot_be_done_is_refused(stages, repeat, instruction, reason):
-    with pytest.raises(BadReply, match=reason):
-        Plan(tuple(stages), repeat).check(instruction, holding=False)
 
 
 @pytest.mark.parametrize(

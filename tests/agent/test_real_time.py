@@ -118,6 +118,18 @@ def test_the_operator_raises_the_count_and_lowers_it_after_done(table_rig):
     assert (rig.finish(), table.returns) == (Count(3, 3), 3)
 
 
+def test_a_question_holds_the_arm_with_its_reason_until_the_operator_resumes(table_rig):
+    rig = table_rig(table := Table(times=1, drops=range(1, 5)), 1)
+    rig.loop.run(lambda tick: tick.after.steering.question is not None)
+    rig.run(100)
+    outputs = [record.outputs for record in rig.records]
+    assert {(each.mode, each.wanted) for each in outputs[-100:]} == {("waiting", None)}
+    assert outputs[-1].reason.startswith('the Agent needs help: "place the bowl on the plate": failed 4 times')
+    assert [event.text for each in outputs for event in each.events].count(outputs[-1].reason) == 1
+    rig.run(press=["resume"])
+    assert (rig.finish(), table.releases) == (Count(1, 1), 5)
+
+
 class Clicks:
     """An operator who clicks the bowl and its plate at the start, and hands back as the fingers let go."""
 

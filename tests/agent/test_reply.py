@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.table import Table
-from support.vlm import MALFORMED, Oracle
+from support.vlm import MALFORMED, Oracle, stage
 from twoam import Command, TwoamError
 from twoam.steering import AgentView
 from twoam_agent.dialect import Coordinates
@@ -81,11 +81,12 @@ def test_any_text_is_refused_or_gives_a_valid_command(prefix, fields, length):
         Command(reply.subtask or "go", reply.grasp, reply.place, reply.move)
 
 
-def test_the_schema_is_flat_and_strict():
+def test_the_schema_is_plain_and_strict():
     full = schema(KEYS, QWEN)
     assert not any(word in json.dumps(full) for word in ("$ref", "prefixItems"))
-    assert json.dumps(full).count('"object"') == 1
-    jsonschema.validate(FIVE_KEYS | {"plan": ["wave"], "repeat": 2, "seen": False}, full)
+    assert json.dumps(full).count('"object"') == 2  # The reply, and a stage.
+    flags = dict.fromkeys(("ends_holding", "seen", "held", "replan"), False)
+    jsonschema.validate(FIVE_KEYS | flags | {"plan": [stage("other", "wave")], "repeat": 2, "origin": None}, full)
     command = schema(list(FIVE_KEYS), QWEN)
     jsonschema.validate(FIVE_KEYS, command)
     for wrong in ({"grasp": [1]}, {"grasp": [1, 1001]}, {"pose": 1}):

@@ -21,7 +21,6 @@ from twoam.steering import AgentView, Decision
 from twoam.wire import frames
 from twoam_agent import reply as vlm_reply
 from twoam_agent.dialect import Coordinates
-from twoam_agent.plan import Plan
 from twoam_agent.simple import Relay
 from twoam_runtime.protocols import native, packing
 from twoam_runtime.serve import gr00t, openpi, vla_eval
@@ -144,13 +143,16 @@ def reply(data):
     points = {name: getattr(parsed, name) for name in HINTS}
     if parsed.subtask or any(points.values()):
         WRITER.write(Command(parsed.subtask, **points), 1)  # What the parser accepts must be fit to send.
-    if parsed.plan:
-        with suppress(TwoamError):
-            Plan(parsed.plan, parsed.repeat or 1).check("lift the bowl 3 times", holding=False)
+    with suppress(TwoamError):
+        if plan := parsed.proposal():
+            plan.check()
+            for index in range(len(plan.stages)):  # A plan that passes must resolve.
+                plan.target(index)
 
 
 def reply_seeds():
-    plan = '{"plan": ["pick up the bowl", "place the bowl on the plate twice"], "repeat": 3, "seen": true}'
+    stages = '["pick up the bowl", {"do": "place", "say": "put it back", "at": "origin of 1", "hidden": false}]'
+    plan = f'{{"plan": {stages}, "repeat": 3, "seen": true}}'
     step = (
         '{"subtask": "pick up the \\u0062owl", "grasp": [412, 255.5], "place": null, "move": [1e2, 0], "done": false}'
     )

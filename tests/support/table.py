@@ -26,7 +26,7 @@ class Table:
 
     def look(self):
         held = self.holding and self.height_m > LOW_M
-        return Sight(held, self.bowl == PLATE and not held, self.bowl, PLATE, DECOYS)
+        return Sight(held, self.bowl == PLATE and not held, self.bowl, PLATE, DECOYS, self.holding, PLATE)
 
     def play(self, command):
         self.rounds += 1

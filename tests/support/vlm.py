@@ -12,7 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from twoam_sim.tasks import TASKS
+from support.eyes import is_hidden
+from twoam_sim.scripted import subtask
+from twoam_sim.tasks import CHEESE, TASKS, Goal
 
 
 class Raw(NamedTuple):
@@ -104,26 +106,39 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Sight(NamedTuple):
-    """The truth about a bowl that is to be lifted and put back."""
+    """The truth about one move."""
 
     held: bool
+    """In the gripper, and clear of the table."""
     on_plate: bool
-    bowl: tuple
-    plate: tuple
+    bowl: tuple | None
+    plate: tuple | None
     others: list
     """Where the other objects are."""
+    gripped: bool = False
+    origin: tuple | None = None
 
 
-def sight(truth, task):
-    bowl, plate = truth.plan(TASKS[task])[0]
-    others = [truth.point(name) for name in truth.names if name not in (bowl, plate)]
-    return Sight(truth.lifted(bowl), truth.rests_at(bowl, plate), truth.point(bowl), truth.point(plate), others)
+def sight(truth, task, move=None):
+    """Of the task's first move, unless another is given."""
+    item, place = move or truth.plan(TASKS[task])[0]
+    others = [truth.point(name) for name in truth.names if name not in (item, place)]
+    under = next((truth.point(name) for name in truth.names if "plate" in name and truth.rests_at(item, name)), None)
+    if is_hidden(truth, item):
+        return Sight(False, False, None, truth.point(place), others)
+    seen = truth.lifted(item), truth.rests_at(item, place)
+    return Sight(*seen, truth.point(item), truth.point(place), others, truth.held == item, under)
+
+
+def stage(do, say, **more):
+    return {"do": do, "say": say, "at": None, "hidden": False} | more
 
 
 class Oracle:
     """Answers for the lift-and-return tasks from `look() -> Sight`. It has no memory, so it cannot do the counting.
 
-    A misreport is wrong in every way at once: it gives the opposite answer, points at other objects and claims done.
+    A misreport is wrong in every way at once: it gives the opposite answers, points at other objects, claims done and
+    doubts the plan.
     """
 
     def __init__(self, look, misreport=0.0, malformed=0.0, seed=0):
@@ -133,24 +148,59 @@ class Oracle:
     def misreads(self):
         return self.random.random() < self.misreport
 
+    def plan(self, request):
+        times = re.search(r"Task: .* (\d+) times", request.text)
+        stages = [stage("pick", "pick up the bowl"), stage("place", "place the bowl on the plate")]
+        return stages, int(times[1]) if times else 1
+
+    def sight(self, index):
+        return self.look()
+
     def __call__(self, request):
         if self.random.random() < self.malformed:
             self.malformations += 1
             return self.random.choice(MALFORMED)
-        sight, wrong = self.look(), self.misreads()
+        current = re.search(r"Current stage: (\d+)", request.text)
+        index = int(current[1]) - 1 if current else 0
+        (stages, repeat), sight, wrong = self.plan(request), self.sight(index), self.misreads()
         self.misreports += wrong
-        placing = re.search(r"Current stage: \d+\. place", request.text)
-        times = re.search(r"Task: .* (\d+) times", request.text)
-        grasp, place = (self.random.choice(sight.others) if wrong else point for point in (sight.bowl, sight.plate))
         reply = {
-            "plan": ["pick up the bowl", "place the bowl on the plate"],
-            "repeat": int(times[1]) if times else 1,
-            "seen": bool(sight.on_plate if placing else sight.held) != wrong,
-            "grasp": [round(value) for value in grasp],
-            "place": [round(value) for value in place],
+            "plan": stages,
+            "repeat": repeat,
+            "seen": bool(sight.on_plate if index % 2 else sight.held) != wrong,
+            "held": sight.gripped != wrong,
             "done": wrong,
+            "replan": wrong,
         }
+        for key, point in {"grasp": sight.bowl, "place": sight.plate, "origin": sight.origin}.items():
+            point = self.random.choice(sight.others) if wrong else point
+            reply[key] = point and [round(value) for value in point]
         return {key: reply.get(key) for key in request.keys}
+
+
+class TaskOracle(Oracle):
+    """For any LIBERO-Mem task. It cannot point to where something came from, nor see the cheese in a basket."""
+
+    def __init__(self, truth, task, *faults):
+        super().__init__(truth, *faults)
+        self.task, moves = task, truth().plan(TASKS[task])
+        self.moves, self.repeat = (moves[:1], len(moves)) if len(set(moves)) == 1 else (moves, 1)
+        self.stages, known = [], {}
+        for move in self.moves:
+            pick = len(self.stages) + 1
+            self.stages.append(stage("pick", subtask(move, Goal(item=move.item)), at=known.get(move.item)))
+            if move.item not in known:
+                known |= {move.item: f"object of {pick}", TASKS[task].scene.starts[move.item]: f"origin of {pick}"}
+            say, hidden = subtask(move, Goal(place=move.place)), move.item == CHEESE
+            self.stages.append(stage("place", say, at=known.get(move.place), hidden=hidden))
+            known.setdefault(move.place, f"destination of {pick + 1}")
+
+    def plan(self, request):
+        return self.stages, self.repeat
+
+    def sight(self, index):
+        seen = sight(self.look(), self.task, self.moves[index // 2])
+        return seen._replace(plate=None) if self.stages[index | 1]["at"] else seen
 
 
 MALFORMED = [

@@ -22,6 +22,7 @@ CONFIG_KEYS = {
     "keys": ["policy.keys", "agent.keys"],
     "agent": ["agent.name"],
     "instruction": ["agent.instruction"],
+    "plan": ["agent.options.plan"],
     "vlm": ["agent.options.url"],
     "model": ["agent.options.model"],
     "dialect": ["agent.options.dialect"],
@@ -57,8 +58,11 @@ def _changes(settings: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any
 @click.option("--policy", metavar="ADDRESS", help="use a running server: tcp://… or openpi://…")
 @click.option("--engine", metavar="NAME", help="the bundle's engine (default: auto)")
 @keys_option
-@click.option("--agent", metavar="NAME", help="vlm, console (the default), scripted, a plug-in or an address")
+@click.option(
+    "--agent", metavar="NAME", help="console (default), local, vlm, instruction, scripted, a plug-in or an address"
+)
 @click.option("--instruction", metavar="TEXT", help="the task (default: the simulator's own)")
+@click.option("--plan", metavar="FILE", help="stages that you wrote, for the local Agent or a VLM")
 @click.option("--vlm", metavar="URL", help="the VLM Agent's OpenAI-compatible server")
 @click.option("--model", metavar="NAME", help="the model's name on that server")
 @click.option("--dialect", metavar="qwen|gemini|pixels", help="how that model writes a point")
@@ -91,8 +95,8 @@ def main(
     exclusive("--lockstep", "--real-time")
     relay = [f"--{name}={given[name]}" for name in ("say", *HINTS) if given[name] is not None]
     changes = _changes(settings, given)
-    if relay and "agent.name" in changes:
-        raise InputError("--say and its points take the place of an Agent. Leave out --agent and --vlm")
+    if relay and changes.keys() & {"agent.name", "agent.options.plan"}:
+        raise InputError("--say and its points take the place of an Agent. Leave out --agent, --plan and --vlm")
     if not seconds > 0:
         raise InputError(f"--seconds must be above 0, not {seconds}")
 

@@ -39,10 +39,20 @@ class Steering(Message, frozen=True):
     carry: Carry = Carry()
     must_show: bool = False
     """The operator has just lifted or released something. A slow Agent's own rounds could miss both."""
+    answered: int | None = None
 
     @property
     def done(self) -> bool:
         return self.decision is not None and self.decision.done
+
+    @property
+    def question(self) -> str | None:
+        """What the Agent asks of the operator, until that is answered."""
+        decision = self.decision
+        return None if decision is None or decision.frame == self.answered else decision.question
+
+    def resumed(self) -> "Steering":
+        return self if self.decision is None or self.question is None else replace(self, answered=self.decision.frame)
 
     def forgotten(self) -> "Steering":
         """Without the Agent's command. The count stays."""
@@ -89,6 +99,8 @@ class Steering(Message, frozen=True):
             return "waiting for the operator's command"
         if self.done:
             return "the Agent says that the task is done"
+        if self.question is not None:
+            return f"the Agent needs help: {self.question}"
         if decision is None or decision.command is None or self.outdated:
             return "waiting for the Agent's command"
         command = decision.command

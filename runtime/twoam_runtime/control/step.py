@@ -166,6 +166,8 @@ class _Tick:
             state.fault, state.held, state.troubles = None, state.held or self.rules.start_held, {}
         else:
             state.held = button != "resume"
+        if button == "resume":
+            state.steering = state.steering.resumed()
         if button == "reset":
             state.episode += 1
             state.steering = state.steering.for_next_episode()

@@ -93,6 +93,7 @@ class ConsoleLink:
             state=self._rules.body.hand(inputs.state) if has_state else None,
             has_agent=self._rules.has_agent,
             count=tick.after.steering.count,
+            asked=tick.after.steering.question is not None,
         )
         self._worker.submit(partial(self._send, self._shown))
 

@@ -78,6 +78,15 @@ class PlansHome(Robot, Protocol):
 
 
 @runtime_checkable
+class Revealing(Protocol):
+    """A world that can publish its truth. Not part of `World`, since `isinstance` reads a protocol's properties."""
+
+    @property
+    def agent_options(self) -> dict[str, Any]:
+        """Where the scripted Agent, and no other, reads it, from any process on this machine."""
+
+
+@runtime_checkable
 class Extendable(Robot, Protocol):
     """A simulator whose horizon is a benchmark's, which allows no time for thinking."""
 
@@ -108,10 +117,6 @@ class World(Sighted, Protocol):
     @property
     def finished(self) -> bool:
         """Whether the episode has reached its horizon."""
-
-    @property
-    def agent_options(self) -> dict[str, Any]:
-        """Options for a plug-in Agent that reads this world's truth, from any process on this machine."""
 
     def advance(self) -> None:
         """Simulate one control period."""

@@ -160,8 +160,9 @@ class Loop:
             )
         if outputs.ask_agent and peers.agent is not None:
             image, hand = self._views.image(contract.cameras[0]), self.rules.body.hand(inputs.state)
-            correction, rise_m = self.state.steering.correction, self.state.steering.carry.grip.rise_m
-            view = AgentView(outputs.episode, outputs.tick, self._instruction, image, hand, correction, rise_m)
+            steering = self.state.steering
+            told = steering.correction, steering.carry.grip.rise_m, steering.answered
+            view = AgentView(outputs.episode, outputs.tick, self._instruction, image, hand, *told)
             early = peers.see_early and self.rules.pacing.lockstep and self.state.schedule.pending is None
             seen = self._observe(inputs) if early else None  # Rendered before the Agent reads truth.
             peers.agent_worker.submit(partial(peers.agent.decide, view))

@@ -21,6 +21,7 @@ from twoam_runtime.supervisor import Child
 from twoam_runtime.workers import ThreadWorker
 
 LOCKSTEP_TIMEOUT_S = 60.0
+LEDGER_AGENTS = ("vlm", "local")
 
 
 def agent_environment(options: Mapping[str, Any]) -> dict[str, str]:
@@ -66,8 +67,8 @@ class Processes:
             self._agent = RemoteAgent(name, agent.keys, agent.timeout_s)
             self._log(f"the Agent is expected at {self._agent.client.address}")
             return
-        # The VLM Agent keeps its memory on disk, so that a restarted one carries on.
-        options = {"memory": self._folder, "hints": agent.hints} if name == "vlm" else world_options
+        # These keep their memory on disk, so that a restarted one carries on.
+        options = {"memory": self._folder, "hints": agent.hints} if name in LEDGER_AGENTS else world_options
         arguments = ["twoam_agent.cli", *(relay or [f"--plugin={name}"])]
         self._children["agent"] = self._start(
             "the Agent", "agent", arguments, agent_environment(options | agent.options)

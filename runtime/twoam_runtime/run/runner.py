@@ -30,13 +30,13 @@ from twoam_runtime.recording import Header
 from twoam_runtime.recording.recorder import Recorder
 from twoam_runtime.recording.video import VideoSink
 from twoam_runtime.recording.writer import RecordingWriter
-from twoam_runtime.robots import Extendable, Robot, Sighted, World, cameras_of
+from twoam_runtime.robots import Extendable, Revealing, Robot, Sighted, World, cameras_of
 from twoam_runtime.robots.fit import check_limits, fit
 from twoam_runtime.run.aspect import check_cameras
 from twoam_runtime.run.config import FILE_NAME, Config
 from twoam_runtime.run.loop import Loop
 from twoam_runtime.run.priority import Priority
-from twoam_runtime.run.processes import Processes
+from twoam_runtime.run.processes import LEDGER_AGENTS, Processes
 from twoam_runtime.workers import ThreadWorker
 
 VIEW_HZ = 10.0
@@ -89,10 +89,12 @@ class Runner:
         world = robot if isinstance(robot, World) else None
         instruction = config.agent.instruction or ("" if world is None else world.instruction)
         check_text("the instruction", instruction)
-        if self._agent == "vlm" and not (instruction or "instruction" in config.agent.options):
-            raise InputError("the VLM Agent needs a task: give --instruction, or set it under [agent]")
+        has_task = instruction or config.agent.options.keys() & {"instruction", "plan"}
+        if self._agent in (*LEDGER_AGENTS, "instruction") and not has_task:
+            raise InputError("the Agent needs a task: give --instruction, or set it under [agent]")
         if self._agent != "console":
-            processes.start_agent(self._agent, options.relay, {} if world is None else world.agent_options)
+            truth = robot.agent_options if self._agent == "scripted" and isinstance(robot, Revealing) else {}
+            processes.start_agent(self._agent, options.relay, truth)
         configured = self._open_cameras(robot, stack)
         pacing = self._pacing(robot)
         policy = processes.connect_policy(pacing.lockstep, config.limits_over(robot.info.limits).chunk_age_s)
@@ -252,9 +254,12 @@ def _pace_override(clock: Clock, period_s: float, tick: Tick) -> None:
 
 
 def _agent_name(config: Config, options: Options) -> str:
-    name = (config.agent.name or ("vlm" if "url" in config.agent.options else "console")).strip()
+    given = config.agent.options
+    name = (config.agent.name or ("vlm" if "url" in given else "local" if "plan" in given else "console")).strip()
     if options.relay:
         return "relay"
+    if "plan" in given and ("://" in name or name.lower() in ("console", "scripted", "instruction")):
+        raise InputError(f"--plan is for --agent vlm or local, not {name}")
     if name.lower() == "console" and not config.console.enabled:
         raise InputError("without the console, nothing would give commands. Choose an --agent, or give --say")
     return name if "://" in name else name.lower()

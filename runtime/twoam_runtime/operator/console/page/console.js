@@ -79,7 +79,7 @@ function showMode(mode, reason, next, lasted = "") {
   write("lasted", lasted);
   write("next", next);
   $("clear-fault").disabled = mode !== "fault";
-  $("resume").disabled = mode !== "held";
+  $("resume").disabled = mode !== "held" && !(mode === "waiting" && status.asked);
   $("hold").disabled = mode === "over";
   $("reset").disabled = ["moving", "over", "gone"].includes(mode);
   $("home").disabled = $("reset").disabled || mode === "fault";
@@ -91,6 +91,7 @@ function showState() {
   if (mode === "moving") reason = `following ${status.overruled || !has_agent ? "your" : "the Agent's"} command`;
   if (mode === "still") reason = "the command is in force, and the arm is not moving";
   if (mode === "ended" || mode === "over") reason = [result, reason].filter(Boolean).join("; ");
+  if (mode === "waiting" && status.asked) next = "The arm stays until you press Resume. You can also give a command.";
   if (mode === "waiting" && (steps[0] === "wait" || !(has_agent || steps.length)))
     next = has_agent ? "Give another command, or press Hand back." : "Click in the agent view, or type a subtask.";
   showMode(mode, reason, next, mode === "waiting" && mode_s >= 2 ? `(${Math.floor(mode_s)} s)` : "");
