@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from twoam_sim.mujoco_gl import GL_ADVICE, mujoco
 from twoam_sim.physics import Simulation
 
 CAMERAS = AGENT_VIEW, WRIST_VIEW = "agentview", "robot0_eye_in_hand"
+_CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
 
 
 def render(simulation: Simulation, camera: str, size: int) -> Array:
@@ -38,7 +40,22 @@ def _draw(simulation: Simulation, camera: str, size: int, segments: bool) -> Arr
     else:
         renderer.disable_segmentation_rendering()
     renderer.update_scene(simulation.data, camera, _visual_only())
+    unseen = _out_of_view(simulation, camera)
+    for geom in renderer.scene.geoms[: renderer.scene.ngeom]:
+        if unseen[geom.objid]:
+            geom.type = mujoco.mjtGeom.mjGEOM_NONE
     return np.ascontiguousarray(renderer.render())
+
+
+def _out_of_view(simulation: Simulation, camera: str) -> Array:
+    """For each geom, whether its box is wholly past one edge of the picture. MuJoCo would draw it all the same."""
+    model, data = simulation.model, simulation.data
+    eye, lens = data.camera(camera), model.camera(camera)
+    corners = model.geom_aabb[:, None, :3] + _CORNERS * model.geom_aabb[:, None, 3:]
+    corners = corners @ data.geom_xmat.reshape(-1, 3, 3).swapaxes(1, 2) + data.geom_xpos[:, None]
+    x, y, z = ((corners - eye.xpos) @ eye.xmat.reshape(3, 3)).T
+    edge = -z * np.tan(np.radians(lens.fovy) / 2)
+    return (np.array([x, -x, y, -y]) > edge).all(axis=1).any(axis=0)
 
 
 @functools.cache  # Uploading a scene costs as much as many frames, so episodes share a renderer.
