@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from twoam.cli import NATURAL, POSITIVE, command, exclusive, keys_option, say
 from twoam.errors import InputError
-from twoam_agent.options import given_vlm_options, vlm_options
+from twoam_agent.options import vlm_options
 from twoam_sim.tasks import TASKS, find_task
 
 if TYPE_CHECKING:
@@ -51,6 +51,8 @@ def _milliseconds(text: str) -> float:
 @click.option("--config", type=Path, metavar="FILE", help="a twoam.toml, of which only [policy] is read")
 @keys_option
 @click.option("--agent", type=str.lower, default="scripted", metavar="NAME", help="scripted, local, vlm, instruction…")
+@click.option("--plan", metavar="FILE", help="stages that you wrote, for the local Agent or a VLM")
+@click.option("--eyes", metavar="FILE", help="the local Agent's eyes (default: those that ship)")
 @click.option("--tasks", type=_tasks, default=",".join(map(str, TASKS)), metavar="1,3,8")
 @click.option("--episodes", type=click.IntRange(1, MAX_EPISODES), metavar="N", help="a task (20; with --paper, 120)")
 @click.option("--seed", type=NATURAL, default=0, metavar="N", help="of layouts, the hints' bias and the policy's noise")
@@ -200,35 +202,22 @@ def _conditions(
     disturb: bool,
     no_hints: bool,
     blank_images: bool,
-    hint_bias: float | None,
     real_time: bool,
     delay_ms: float,
     agent_delay_ms: float,
     actions: int | None,
     image_size: int,
     stock_look: bool | None,
-    **vlm: Any,
+    **for_agent: Any,
 ) -> "Conditions":
     """The options as conditions. Mistakes in them end here, before any episode runs."""
-    from twoam import plugins
     from twoam.config import convert
     from twoam_runtime.control.rules import Pacing
+    from twoam_sim.agents import agent_files, agent_options
     from twoam_sim.evaluate import Conditions
     from twoam_sim.robot import LiberoOptions, official_layout
-    from twoam_sim.scripted import ScriptedOptions
 
-    open_agent = plugins.find("agent", agent)
-    options = given_vlm_options(**vlm)
-    if options and agent != "vlm":
-        raise InputError("the VLM Agent's options need --agent vlm")
-    if agent == "vlm":
-        options["hints"] = not no_hints
-        open_agent(options)  # It refuses a URL with a secret in it, which must not reach the results.
-    if hint_bias is not None:
-        if agent != "scripted":
-            raise InputError("--hint-bias is for --agent scripted")
-        options["hint_bias"] = hint_bias
-        convert({"task": 1, "truth_file": ""} | options, ScriptedOptions, "--hint-bias")
+    options = agent_options(agent, not no_hints, **for_agent)
     real_time = bool(real_time or delay_ms or agent_delay_ms)
     if real_time and actions:
         raise InputError("--actions is for lockstep. In real time the schedule decides")
@@ -248,6 +237,7 @@ def _conditions(
         **identity,
         agent=agent,
         agent_options=options,
+        agent_files=agent_files(agent, options) or msgspec.UNSET,
         hints=not no_hints,
         world=world,
         pacing=Pacing(lockstep=not real_time, lockstep_actions=actions),

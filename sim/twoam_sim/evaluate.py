@@ -33,6 +33,8 @@ from twoam_sim.tasks import TASKS
 
 FORMAT = 1
 VIDEO_EVERY, VIDEO_SIDE = 2, 256
+_INSTANT_AGENTS = ("scripted", "local", "instruction")
+"""A policy gains nothing by starting on the views while these think."""
 
 T = TypeVar("T")
 
@@ -129,12 +131,14 @@ def play(
     options = msgspec.structs.replace(conditions.world, task=task, episode=episode)
     footage: Footage = []
     done_steps: list[int] = []
+    question: str | None = None
     with closing(LiberoWorld(options, time.monotonic)) as world:
         scripted = conditions.agent == "scripted"  # No other Agent is told where the truth is.
         agent_options = conditions.agent_options | (world.agent_options if scripted else {})
 
         def watch(tick: Tick) -> None:
-            outputs = tick.record.outputs
+            nonlocal question
+            outputs, question = tick.record.outputs, tick.after.steering.question
             if outputs.mode == "done":
                 done_steps.append(world.steps)
             if not outputs.paused and world.steps % VIDEO_EVERY == 0:
@@ -148,7 +152,7 @@ def play(
             policy_delay_s=conditions.policy_delay_ms / 1000,
             agent_delay_s=conditions.agent_delay_ms / 1000,
             hints=conditions.hints,
-            see_early=not scripted,
+            see_early=conditions.agent not in _INSTANT_AGENTS,
             watchers=[watch],
         )
     outcome = Outcome(
@@ -159,6 +163,7 @@ def play(
         starved_ticks=metrics.starved,
         fault=next(iter(metrics.faults), None),
         knocked=world.knocked,
+        question=question,
     )
     return outcome, footage
 

@@ -9,9 +9,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from twoam_sim.agents import caveats
 from twoam_sim.evaluate import FORMAT, Conditions, Outcome
 from twoam_sim.robot import LiberoOptions
-from twoam_sim.scripted import CAVEAT, HINT_BIAS
 
 MEASURES = ("strict", "relaxed", "completion")
 PAPER = {
@@ -86,9 +86,9 @@ def _notes(conditions: Conditions, outcomes: Sequence[Outcome], expected: int) -
         *["blank images"] * world.blank_images,
     ]
     notes = [f"{'; '.join(setting)}.", "Brackets are 95% intervals. The paper's figures cover all ten tasks."]
-    if conditions.agent == "scripted":
-        bias = conditions.agent_options.get("hint_bias", HINT_BIAS)
-        notes += [CAVEAT, *[f"Its hints share a bias for each episode (σ = {bias:g} of 1000)."] * conditions.hints]
+    notes += caveats(conditions.agent, conditions.agent_options, conditions.hints)
+    if asked := [outcome for outcome in outcomes if outcome.question]:
+        notes.append(f"The Agent needed help in {len(asked)} episodes, first in {asked[0].name}: {asked[0].question}")
     if faults := [outcome for outcome in outcomes if outcome.fault]:
         notes.append(f"The guard stopped {len(faults)} episodes, the first ({faults[0].name}) for: {faults[0].fault}")
     if len(outcomes) < expected:

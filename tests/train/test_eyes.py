@@ -25,9 +25,7 @@ def picture(cups, tray):
 
 
 def episode(rng):
-    cup, tray = rng.permutation(
-        [[rng.uniform(0.2, 0.35), rng.uniform(-0.3, 0.3)], rng.uniform([0.65, -0.3], [0.8, 0.3])]
-    )
+    cup, tray = rng.permutation(rng.uniform([[0.2, -0.3], [0.65, -0.3]], [[0.35, 0.3], [0.8, 0.3]]))
     reach = (0, 0.5, 0, 0.2, 0), (6, *cup, 0, 0), (2, *cup, 0, 1), (3, *cup, 0.1, 1)
     state = path_through(*reach, (6, *tray, 0.1, 1), (3, *tray, 0, 1), (10, *tray, 0.1, 0))
     cups = [[*cup, 0]] * 8 + state[8:21, :3].tolist() + [[*tray, 0]] * 10
@@ -49,7 +47,8 @@ def cups(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(train, cups):
-    assert train(path := cups.with_name("eyes.onnx"), data(cups), SMALL, job="--eyes") == 0
+    path = cups.with_name("eyes.onnx")
+    assert train(path, data(cups), SMALL, job="--eyes") == 0
     return path
 
 
