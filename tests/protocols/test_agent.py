@@ -6,12 +6,14 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
 from support.libero_clients import BASE, VIEWS, RobosuiteEnv, openpi_request, paper_goal, paper_request
+from support.runs import Run, module
 from support.serving import PATIENCE_S, Witness, eventually, random_observation, serving
 from support.teacher_policy import TeacherPolicy
 from twoam import Command, embodiment
@@ -235,13 +237,11 @@ def test_a_hand_that_is_open_at_the_start_though_it_was_held_shut_has_been_reset
 def test_one_openpi_connection_and_one_prompt_get_a_new_agent_for_each_episode(kind):
     opened, policy = [], TeacherPolicy(None)
 
-    class Scripted:
-        @staticmethod
-        def open():
-            opened.append(policy.world.steps)
-            return scripted.open_agent(policy.world.agent_options)
+    def open_scripted():
+        opened.append(policy.world.steps)
+        return scripted.open_agent(policy.world.agent_options)
 
-    with connected(kind, Scripted, policy) as client:
+    with connected(kind, SimpleNamespace(open=open_scripted), policy) as client:
         for layout, steps in enumerate([50, 160, 20]):  # The first is cut short with the arm on its way.
             with closing(RobosuiteEnv(task=1, episode=layout, image_size=16, blank_images=True)) as env:
                 policy.world = env.world
@@ -376,6 +376,31 @@ def test_twoams_own_client_is_told_that_this_is_not_the_bundle_alone():
     assert (policy.bundle_hash, policy.contract.takes_hints, policy.contract.max_pinned) == ("", False, 0)
 
 
+def test_a_question_holds_the_arm_and_reaches_the_client_and_the_log_once():
+    class Asking:
+        def decide(self, view):
+            return Decision(view.episode, view.frame, question="the bowl is gone")
+
+    log = []
+    with connected(Openpi, SimpleNamespace(open=Asking), policy := Witness(), log=log.append) as client:
+        for _ in range(3):
+            np.testing.assert_allclose(client.act(scene()), [[0] * 6 + [-1]] * 5, atol=1e-6)
+    assert client.reply["agent"]["mode"] == "waiting" and "the bowl is gone" in client.reply["agent"]["text"]
+    assert len(log) == 2 and "the bowl is gone" in log[1] and not policy.calls
+
+
+def test_twoam_serve_takes_an_agent_by_name(tiny_bundle, capsys):
+    options = [f"--bundle={tiny_bundle}", "--agent=Instruction", "--protocol=vla-eval", "--bind=ws://127.0.0.1:0"]
+    assert main([*options, "--actions=17"]) == 1
+    assert "chunks have 16" in capsys.readouterr().err
+    with Run(module("twoam_runtime.cli.serve", *options, "--set=instruction=wipe it", "--threads=1")) as server:
+        with closing(VlaEval(server.expect(r"ready on (\S+)")[1])) as client:
+            client.begin()
+            assert client.act(scene()).shape == (1, 7)
+        server.expect(f"episode {client.reply['agent']['episode']} began: the task")
+    assert client.reply["agent"]["text"] == "wipe it"
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -386,7 +411,8 @@ def test_twoams_own_client_is_told_that_this_is_not_the_bundle_alone():
         ("--agent=vml --protocol=openpi", "no agent is called"),
         ("--agent=vlm --protocol=openpi --set=timeout=3", "timeout_s"),
         ("--dialect=klingon --protocol=openpi", "no dialect is called"),
-        ("--plan=plan.toml --protocol=openpi", "--agent local"),
+        ("--plan=absent.toml --vlm=http://127.0.0.1:1/v1 --protocol=openpi", "absent.toml"),
+        ("--actions=8 --protocol=openpi", "--agent local"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_bundle_loads(options, message, capsys):

@@ -16,6 +16,7 @@ from twoam.errors import InputError
 from twoam.spec import Contract
 from twoam_runtime import Policy, serve
 from twoam_runtime.cli.options import ENGINE, threads_option
+from twoam_runtime.run.processes import LEDGER_AGENTS
 from twoam_runtime.serve.episode import ServedAgent
 
 _CANNOT_SERVE = {
@@ -32,7 +33,7 @@ _CANNOT_SERVE = {
 @threads_option
 @keys_option
 @click.option("--agent", "name", type=str.lower, metavar="NAME", help="steer it: local, vlm, instruction or a plug-in")
-@click.option("--plan", metavar="FILE", help="the Agent's plan, for a fixed task")
+@click.option("--plan", metavar="FILE", help="stages that you wrote, for the local Agent or a VLM")
 @click.option("--vlm", "url", metavar="URL", help="the VLM Agent's OpenAI-compatible server")
 @click.option("--model", metavar="NAME", help="the model's name on that server")
 @click.option("--dialect", type=str.lower, metavar="qwen|gemini|pixels", help="how that model writes a point")
@@ -69,15 +70,16 @@ def _agent(
     for setting in settings:
         apply_change(options, *parse_change(setting))
     options |= {key: value for key, value in flags.items() if value is not None}
-    name = name or ("vlm" if flags["url"] or flags["model"] or flags["dialect"] else None)
+    if name is None and options.keys() & {"url", "model", "dialect", "plan"}:
+        name = "vlm" if options.keys() & {"url", "model", "dialect"} else "local"
     if name is None:
         if options or no_hints or actions:
-            raise InputError("--plan, --set, --no-hints and --actions are for an Agent. Add one, such as --agent local")
+            raise InputError("--set, --no-hints and --actions are for an Agent. Add one, such as --agent local")
         return None
     if reason := "keeps one memory for all its clients" if "://" in name else _CANNOT_SERVE.get(name):
         raise InputError(f"the Agent `{name}` cannot be served: it {reason}. Use --agent local or --agent vlm")
-    if name == "vlm":
-        options.setdefault("hints", not no_hints)  # It then asks for no points.
+    if no_hints and name in LEDGER_AGENTS:
+        options["hints"] = False  # A VLM is then asked for no points.
     open_agent = functools.partial(plugins.find("agent", name), options)
     open_agent()
     return ServedAgent(name, open_agent, not no_hints, actions, lambda text: say(f"twoam-serve: {text}"))
