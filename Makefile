@@ -6,11 +6,26 @@ RENDERING := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglib2.0-0
 TEST_TOOLS := chromium iproute2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: demo test lint test-franka test-so101 test-libero test-vla-eval test-install test-network test-agent test-vlm test-lerobot test-families test-smolvla test-quantiser test-protections fuzz soak bench
+.PHONY: demo paper test lint test-franka test-so101 test-libero test-vla-eval test-install test-network test-agent test-vlm test-lerobot test-families test-smolvla test-quantiser test-protections fuzz soak bench
 
 demo: .venv/.demo
 	$(BIN)/twoam-export --ckpt starter --out out/starter.twoam
-	$(BIN)/twoam-run --robot libero --agent scripted --bundle out/starter.twoam --set robot.task=8 --video out/demo.mp4
+	$(BIN)/twoam-run --robot libero --agent local --bundle out/starter.twoam --set robot.task=8 --video out/demo.mp4
+
+# Trains and scores the three rows of the paper's table. It resumes if interrupted.
+PAPER_EVAL = $(BIN)/twoam-eval --paper --layouts $(LIBERO_MEM)
+paper: .venv/.dev
+	@test -d "$(LIBERO_MEM)" || { echo "Name a checkout of LIBERO-Mem: make paper LIBERO_MEM=DIR"; exit 1; }
+	$(BIN)/twoam-train starter --out runs/starter
+	test -f runs/eyes.onnx || $(BIN)/twoam-train starter --eyes runs/eyes.onnx
+	$(BIN)/twoam-train starter --out runs/baseline --set contract.takes_hints=false \
+		--set data.source=twoam_train.starter.baseline:WholeTaskSource
+	for run in starter baseline; do \
+		test -d runs/$$run.twoam || $(BIN)/twoam-export --ckpt runs/$$run/model.pt --out runs/$$run.twoam || exit; done
+	$(PAPER_EVAL) --bundle runs/starter.twoam --agent local --eyes runs/eyes.onnx --out runs/paper/2am
+	$(PAPER_EVAL) --bundle runs/starter.twoam --agent local --eyes runs/eyes.onnx --no-hints --episodes 20 \
+		--out runs/paper/language-only
+	$(PAPER_EVAL) --bundle runs/baseline.twoam --agent instruction --episodes 20 --out runs/paper/baseline
 
 test: .venv/.dev
 	$(PYTEST) --numprocesses 2 --dist loadfile
