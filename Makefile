@@ -57,7 +57,7 @@ test-network: .venv/.dev
 	$(PYTEST) -m slow tests/run/test_network.py
 
 test-agent: .venv/.dev
-	$(PYTEST) -m slow -s tests/agent/test_episodes.py tests/agent/test_real_time.py
+	$(PYTEST) -m slow -s tests/agent --ignore tests/agent/test_real_vlm.py
 
 test-vlm: .venv/.dev
 	tests/agent/set_up_vlm.sh $(BIN)/python build/vlm

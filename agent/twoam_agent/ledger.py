@@ -24,6 +24,8 @@ class Attempt(Settings, frozen=True, omit_defaults=True):
     """When, in `ticks`, it was first confirmed not to be reached."""
     empty_at: int | None = None
     """Since when the gripper has looked empty."""
+    vanished_at: int | None = None
+    """Since when an object that was let go has been nowhere else than at its hidden destination."""
     slipped: bool = False
     """The object left a gripper that had not opened."""
 

@@ -11,7 +11,7 @@ from twoam.messages import Command, Point
 from twoam.steering import AgentView
 from twoam_agent.ledger import Ledger
 from twoam_agent.options import LedgerOptions
-from twoam_agent.places import NEAR
+from twoam_agent.places import NEAR, STANDS_WITHIN
 from twoam_agent.plan import TAKING
 
 SETTLE_TICKS = 15
@@ -152,7 +152,7 @@ class Round:
             if reading.held and self.ledger.stage.do == "place":
                 self.ledger = self.ledger.noting(missed_at=None, slipped=False)
             return False
-        empty_at = attempt.ticks if attempt.empty_at is None else attempt.empty_at
+        empty_at = _since(attempt.empty_at, attempt.ticks)
         slipped = not hand.loosened and (hand.tightened or attempt.ticks - empty_at >= SETTLE_TICKS)
         self.ledger = self.ledger.noting(empty_at=empty_at, slipped=attempt.slipped or slipped)
         return slipped or hand.loosened
@@ -161,18 +161,21 @@ class Round:
         ledger, attempt, steady_ticks = self.ledger, self.ledger.attempt, self._observer.steady_ticks
         rest = ledger.places.resting(ledger.object, ledger.destination)
         away = 0.0 if reading.grasp is None or rest is None else math.dist(reading.grasp, rest)
-        if ledger.stage.hidden and not attempt.slipped and away <= NEAR and ledger.hand.released:
-            self._reach()
-            return
         seen = self._confirm("seen", reading.seen)
-        if steady_ticks and attempt.slipped:
-            steady_ticks += self._ticks  # An object that fell seldom lands in place, so one look is not enough.
-        if seen and attempt.seen_ticks >= steady_ticks:
-            self._reach()
+        if steady_ticks and (attempt.slipped or away > STANDS_WITHIN):
+            steady_ticks += self._ticks  # One that fell, or shows elsewhere too, is seldom in place. Look twice.
+        if seen:
+            if attempt.seen_ticks >= steady_ticks:
+                self._reach()
+        elif ledger.stage.hidden and not attempt.slipped and away <= NEAR:
+            vanished_at = _since(attempt.vanished_at, attempt.ticks)
+            self.ledger = ledger.noting(vanished_at=vanished_at, missed_at=None)
+            if attempt.ticks - vanished_at >= SETTLE_TICKS:
+                self._reach()
         elif seen is False:
-            missed_at = attempt.ticks if attempt.missed_at is None else attempt.missed_at
-            self.ledger = ledger.noting(missed_at=missed_at)
-            if attempt.ticks - missed_at < self._options.confirm * (SETTLE_TICKS if away > ASIDE else DOUBT_TICKS):
+            missed_at = _since(attempt.missed_at, attempt.ticks)
+            self.ledger = ledger.noting(vanished_at=None, missed_at=missed_at)
+            if self._options.confirm and attempt.ticks - missed_at < (SETTLE_TICKS if away > ASIDE else DOUBT_TICKS):
                 return
             if reading.grasp is None and self._observer.points:
                 self._ask("the object was let go and cannot be seen. See that it is in place, and resume", vouches=True)
@@ -209,15 +212,17 @@ class Round:
 
     def _try_another_plan(self, reading: Reading) -> None:
         ledger, question = self.ledger, self.ledger.question
-        may_revise = self._revise is not None and ledger.revisions < MAX_REVISIONS
-        doubted = may_revise and not ledger.finished and reading.replan and self._confirm("replan", True)
-        if self._revise is not None and may_revise and (question is not None or doubted):
-            trouble = "you said that the plan is wrong" if question is None else question.text.rpartition(". ")[0]
-            self.ledger = self._revise(ledger, trouble) or ledger
-            if self.ledger is not ledger:
-                self.notes.append(Note(f"The plan was revised, because: {trouble}"))
-        if self.ledger.question is not None:
-            self.notes.append(Note("The operator was asked for help."))
+        if self._revise is None or ledger.revisions >= MAX_REVISIONS:
+            return
+        if question is not None:
+            trouble = question.text.rpartition(". ")[0]  # The last sentence is for the operator.
+        elif reading.replan and not ledger.finished and self._confirm("replan", True):
+            trouble = "you said that the plan is wrong"
+        else:
+            return
+        if (revised := self._revise(ledger, trouble)) is not None:
+            self.ledger = revised
+            self.notes.append(Note(f"The plan was revised. Its trouble: {trouble}"))
 
     def _watch_the_operator(self) -> None:
         """What the operator does with the arm counts. A still arm costs no look, and only resuming ends the wait."""
@@ -256,6 +261,10 @@ class Round:
 
     def _ask(self, text: str, vouches: bool = False) -> None:
         self.ledger = self.ledger.asking(f'"{self.ledger.stage.say}": {text}', vouches)
+
+
+def _since(began: int | None, now: int) -> int:
+    return now if began is None else began
 
 
 def _has_moved(before: Grip, now: Grip) -> bool:

@@ -51,7 +51,7 @@ def test_an_object_that_cannot_be_seen_at_its_destination_is_placed_once(played,
     task.round(grasp=ELSEWHERE, place=PLATE)
     task.round(0.9, HIGH_M, seen=True)
     if hidden:
-        assert task.round().done
+        assert [task.round().done for _ in range(2)] == [False, True]
         return
     assert task.until_asked() == 3
     assert "cannot be seen" in task.last.question
@@ -62,7 +62,7 @@ def test_a_hidden_destination_does_not_excuse_an_object_that_is_seen_elsewhere(p
     task = played(PICK, stage("place", "put it in the box", hidden=True))
     task.round(grasp=ELSEWHERE, place=PLATE)
     task.round(0.9, HIGH_M, seen=True)
-    assert not task.round(grasp=(700, 700)).done
+    assert not any(task.round(grasp=point).done for point in (None, (700, 700)))  # The arm hid it at first.
     assert task.round(grasp=(700, 700)).command == Command(PICK["say"], grasp=(700, 700))
 
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -147,7 +148,7 @@ def test_on_every_tick_a_flicker_is_no_success_and_a_fall_is_no_miss():
     for frame in range(17, 31):
         eyes.destinations = {PLATE: frame % 3 == 0}
         assert agent.decide(view(frame)).command.subtask == PLACE
-    eyes.destinations = {PLATE: True}
+    eyes.objects, eyes.destinations = {PLATE: False}, {PLATE: True}
     assert [agent.decide(view(frame)).count.done for frame in (31, 32)] == [0, 1]
 
 
@@ -200,6 +201,12 @@ def test_plans_are_found_by_their_instruction_however_it_is_typed():
         assert plan.length == 2 * len(task.branches[0])
     with pytest.raises(InputError, match=r"no plan for \"make tea\"\. Give --plan"):
         local.open_agent({"instruction": "make tea"}, SetEyes())
+
+
+def test_the_manuals_plan_is_the_one_that_ships(plan):
+    manual = (Path(__file__).parents[2] / "docs/plans.md").read_text()
+    plan.write_text(manual.split("```toml")[1].split("```")[0])
+    assert read_plan(plan) == (shipped_plan(TASKS[7].instruction), TASKS[7].instruction)
 
 
 def test_a_plan_reads_the_same_as_windows_saves_it(plan):

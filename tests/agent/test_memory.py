@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.table import Table
+from support.table import PLATE, Table
 from support.vlm import Oracle, completion
 from twoam import TwoamError
 from twoam_agent import memory
@@ -74,6 +74,9 @@ def test_an_agent_restarted_before_every_round_keeps_the_count(server, open_agen
 
 def test_a_version_1_file_resumes(server, open_agent, tmp_path):
     shutil.copy(VERSION_1, Store(tmp_path).path("e"))
+    ledger = Store(tmp_path).load("e").ledger
+    assert [stage.do for stage in ledger.plan.stages] == ["pick", "place"]
+    assert ledger.places.sightings == {"object of 1": (PLATE,) * 2, "destination of 2": (PLATE,) * 3}
     table = Table(times=3)
     server.answer = Oracle(table.look)
     assert table.run(open_agent(memory=str(tmp_path))).done

@@ -575,6 +575,28 @@ FAULTS = {
             "train/test_published.py::test_a_gripper_action_that_is_a_width_gives_grasps",
         ),
     ],
+    "the Agent repeats a failed stage for ever": [
+        Removal(
+            f"{AGENT}round.py",
+            "ledger.failures >= self._options.retries",
+            "False",
+            "agent/test_any_task.py::test_retries_are_bounded_and_the_operator_grants_more",
+        ),
+        Removal(
+            f"{AGENT}round.py",
+            "ledger.attempt.ticks >= (ledger.stage.patience_ticks or patience)",
+            "False",
+            "agent/test_any_task.py::test_presses_too_brief_to_see_end_in_a_question",
+        ),
+    ],
+    "simulator truth reaches an Agent that is scored without it": [
+        Removal(
+            f"{RUNTIME}run/runner.py",
+            'self._agent == "scripted" and isinstance',
+            "isinstance",
+            "agent/test_local.py::test_a_run_tells_only_the_scripted_agent_where_the_truth_is",
+        ),
+    ],
     "a crash corrupts the recording": [
         Removal(
             f"{RUNTIME}recording/recorder.py",

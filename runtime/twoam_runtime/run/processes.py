@@ -61,14 +61,14 @@ class Processes:
         arguments = ["twoam_runtime.operator.console", f"--port={access.port}"]
         self._console = self._start("the console", "console", arguments, access.environment), access
 
-    def start_agent(self, name: str, relay: Sequence[str], world_options: dict[str, Any]) -> None:
+    def start_agent(self, name: str, relay: Sequence[str], options: dict[str, Any]) -> None:
         agent = self._config.agent
         if "://" in name:
             self._agent = RemoteAgent(name, agent.keys, agent.timeout_s)
             self._log(f"the Agent is expected at {self._agent.client.address}")
             return
-        # These keep their memory on disk, so that a restarted one carries on.
-        options = {"memory": self._folder, "hints": agent.hints} if name in LEDGER_AGENTS else world_options
+        if name in LEDGER_AGENTS:  # They keep their memory on disk, so that a restarted one carries on.
+            options = options | {"memory": self._folder, "hints": agent.hints}
         arguments = ["twoam_agent.cli", *(relay or [f"--plugin={name}"])]
         self._children["agent"] = self._start(
             "the Agent", "agent", arguments, agent_environment(options | agent.options)

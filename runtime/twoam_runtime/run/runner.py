@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -93,8 +94,7 @@ class Runner:
         if self._agent in (*LEDGER_AGENTS, "instruction") and not has_task:
             raise InputError("the Agent needs a task: give --instruction, or set it under [agent]")
         if self._agent != "console":
-            truth = robot.agent_options if self._agent == "scripted" and isinstance(robot, Revealing) else {}
-            processes.start_agent(self._agent, options.relay, truth)
+            processes.start_agent(self._agent, options.relay, self._agent_options(robot, instruction))
         configured = self._open_cameras(robot, stack)
         pacing = self._pacing(robot)
         policy = processes.connect_policy(pacing.lockstep, config.limits_over(robot.info.limits).chunk_age_s)
@@ -160,6 +160,12 @@ class Runner:
                 console.end(None if world is None else world.summary())
         if world is not None:
             self.results.append(world.summary())
+
+    def _agent_options(self, robot: Robot, instruction: str) -> dict[str, Any]:
+        if self._agent == "scripted" and isinstance(robot, Revealing):
+            return robot.agent_options
+        # Told its task now, the local Agent says before the arm is armed that it has no plan for it.
+        return {"instruction": instruction} if self._agent == "local" and instruction else {}
 
     def _open(self, open_robot: Callable[..., Robot]) -> Robot:
         try:
