@@ -2,10 +2,11 @@
 
 import functools
 from pathlib import Path
+from typing import get_args
 
-from twoam.config import convert, read_toml
+from twoam.config import convert, read_toml, suggest
 from twoam.errors import InputError
-from twoam_agent.plan import Plan
+from twoam_agent.plan import Kind, Plan, Selector
 
 VERSION = 1
 SHIPPED = Path(__file__).with_name("plans")
@@ -24,6 +25,8 @@ def read_plan(path: Path) -> tuple[Plan, str | None]:
         raise InputError(f"{path} {found}, and this twoam reads plans that begin with `version = {VERSION}`")
     if not isinstance(instruction := tables.pop("instruction", None), str | None):
         raise InputError(f"{path}: instruction must be text")
+    if isinstance(stages := tables.get("stages"), list):
+        tables["stages"] = [_as_typed(stage, f"{path}: stage {number}") for number, stage in enumerate(stages, 1)]
     plan = convert(tables, Plan, str(path))
     try:
         plan.check()
@@ -38,6 +41,25 @@ def shipped_plan(instruction: str) -> Plan:
     if (plan := _shipped().get(_plain(instruction))) is None:
         raise InputError(f'the local Agent has no plan for "{instruction}". Give --plan FILE, or let a --vlm make one')
     return plan
+
+
+def _as_typed(stage: object, source: str) -> object:
+    """Letter case and spacing carry no meaning, and one selector needs no list. Wrong types are left to `convert`."""
+    if not isinstance(stage, dict):
+        return stage
+
+    def choice(word: object, choices: list[str]) -> object:
+        if isinstance(word, str) and (word := word.strip().lower()) not in choices:
+            raise InputError(f"{source} has `{word}`. {suggest(word, choices)}")
+        return word
+
+    tidy = {key: " ".join(value.split()) if isinstance(value, str) else value for key, value in stage.items()}
+    if "do" in tidy:
+        tidy["do"] = choice(tidy["do"], [*get_args(Kind)])
+    which = tidy.get("which", [])
+    return tidy | {
+        "which": [choice(word, [*get_args(Selector)]) for word in (which if isinstance(which, list) else [which])]
+    }
 
 
 @functools.cache

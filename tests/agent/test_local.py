@@ -209,9 +209,9 @@ def test_the_manuals_plan_is_the_one_that_ships(plan):
     assert read_plan(plan) == (shipped_plan(TASKS[7].instruction), TASKS[7].instruction)
 
 
-def test_a_plan_reads_the_same_as_windows_saves_it(plan):
+def test_a_plan_reads_the_same_however_it_is_saved_and_typed(plan):
     usual = read_plan(plan)
-    plan.write_bytes(b"\xef\xbb\xbf" + PLAN.replace("\n", "\r\n").encode())
+    plan.write_bytes(b"\xef\xbb\xbf" + PLAN.replace("\n", "\r\n").replace('"pick"', '"Pick "').encode())
     assert read_plan(plan) == usual
 
 
@@ -221,6 +221,8 @@ def test_a_plan_reads_the_same_as_windows_saves_it(plan):
         ("version = 1", "", "has no version"),
         ("version = 1", "version = 2", "has version 2"),
         ("repeat", "repeats", "Did you mean `repeat`"),
+        ('"place"', '"put"', "Choose from: pick, place, grasp"),
+        ('at = "origin of 1"', 'which = "left"', "Did you mean `leftmost`"),
         ("origin of 1", "origin 1", "must be `object of N`"),
         ("origin of 1", "destination of 1", "not an earlier place"),
         ('at = "origin of 1"', "at = [300, 600]", "stages"),
