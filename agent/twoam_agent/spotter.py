@@ -71,7 +71,13 @@ class Spotter:
                 found = None  # No candidate passed the stage's selectors.
             return replace(ledger, places=ledger.places.sighted(ledger.object, found)), Reading(False, held, found)
         candidates = self._sights[stage.say].candidates
-        taken = any(candidate.reached for candidate in candidates) or _nearest(candidates, point, ASIDE) is None
+        there = _nearest(candidates, point, ASIDE)
+        # A like object in the gripper is the wrong one, if the right one still stands in its place.
+        taken = (
+            there is None
+            or there.reached
+            or (there not in self._sure(stage.say) and any(c.reached for c in candidates))
+        )
         # The eyes say what is in the gripper, but not that it is clear of the table.
         lift_m = 0 if stage.do == "grasp" else self._lift_m if stage.lift_m is None else stage.lift_m
         return ledger, Reading(taken and ledger.hand.rise_m >= lift_m / 2, held)
@@ -85,7 +91,9 @@ class Spotter:
         # The first view had the clearest sight of it, so only a destination that has plainly moved is followed.
         moved = destination.share >= SURE_SHARE and math.dist(destination.point, point) > ASIDE
         places = ledger.places.sighted(ledger.destination, destination.point if moved else point)
-        return replace(ledger, places=places), Reading(destination.reached, held, found)
+        # Of an object that cannot be seen in place, the flag is a guess. The object in plain view elsewhere is not.
+        elsewhere = ledger.stage.hidden and found is not None and math.dist(found, point) > 2 * NEAR
+        return replace(ledger, places=places), Reading(destination.reached and not elsewhere, held, found)
 
     def _find_object(self, ledger: Ledger, expected: Point | None) -> Point | None:
         """The candidate nearest to where it is expected, among those that are not another known object."""

@@ -138,6 +138,30 @@ def test_a_hidden_object_is_not_swapped_for_its_twin_and_a_knocked_one_is_follow
     assert [agent.decide(view(frame, task=7)).command.grasp for frame in (4, 5)][-1] == (100, 950)
 
 
+def test_a_twin_in_the_gripper_does_not_pass_for_the_object():
+    twin, empty = DECOYS
+    eyes = SetEyes({twin: False, PLATE: False}, {twin: True, PLATE: True, empty: False})
+    agent = local.open_agent({}, eyes)
+    agent.decide(view(0, task=7))
+    eyes.objects, eyes.holding = {twin: False, (300, 500): True}, True
+    agent.decide(view(16, 0.92, HIGH_M, task=7))
+    eyes.objects, eyes.destinations, eyes.holding = {twin: False, empty: False}, {empty: True}, False
+    assert agent.decide(view(32, 0.6, task=7)).command == Command(PICK, grasp=twin)
+    eyes.objects, eyes.holding = {twin: False, (520, 280): True}, True
+    assert agent.decide(view(64, 0.92, HIGH_M, task=7)).command == Command(PICK, grasp=twin)
+
+
+def test_cheese_on_the_table_is_not_in_the_basket_whatever_the_baskets_flag_says():
+    eyes = SetEyes({ELSEWHERE: False}, {PLATE: False})
+    agent = local.open_agent({}, eyes)
+    agent.decide(view(0, task=9))
+    eyes.objects, eyes.holding = {ELSEWHERE: True}, True
+    agent.decide(view(16, 0.46, HIGH_M, task=9))
+    eyes.objects, eyes.destinations, eyes.holding = {(550, 800): False}, {PLATE: True}, False
+    commands = [agent.decide(view(frame, task=9)).command for frame in (32, 48)]
+    assert commands[-1] == Command("pick up the cream cheese", grasp=(550, 800))
+
+
 def test_on_every_tick_a_flicker_is_no_success_and_a_fall_is_no_miss():
     eyes = SetEyes({PLATE: False}, {PLATE: True})
     agent = local.open_agent({}, eyes)
