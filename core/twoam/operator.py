@@ -6,12 +6,17 @@ from typing import Literal
 
 from twoam.messages import Array, Command, Message
 from twoam.steering import Count, Repetitions
+from twoam.trials import Mark, NextTask
 from twoam.wire.address import free_port
 
 TOKEN_VARIABLE = "TWOAM_CONSOLE_TOKEN"
 
-Button = Literal["hold", "resume", "clear", "reset", "home"]
-"""`resume` also arms a run that started held. `clear` clears a latched fault, and `reset` also starts a new episode."""
+Button = Literal["hold", "resume", "clear", "reset", "home", "start"]
+"""`resume` also arms a run that started held. `clear` clears a latched fault, and `reset` also starts a new episode.
+
+`start` begins the next trial: it resets, if this episode has had one, and resumes.
+"""
+Press = Button | Mark | NextTask
 Override = Command | Literal["wait"]
 """`wait` follows a command that has been carried out: the arm is still the operator's, and has nothing to do."""
 Mode = Literal["moving", "waiting", "held", "done", "ended", "fault"]
@@ -62,7 +67,7 @@ class Status(Message, frozen=True, tag=True):
 
 
 class OperatorInput(Message, frozen=True, tag=True):
-    buttons: tuple[Button, ...] = ()
+    buttons: tuple[Press, ...] = ()
     """Presses since the last reply, in order."""
     override: Override | None = None
     """Overrules the Agent for as long as replies repeat it."""

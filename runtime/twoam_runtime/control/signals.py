@@ -3,8 +3,9 @@
 from typing import Literal
 
 from twoam.messages import Array, Chunk, Command, Message
-from twoam.operator import Button, Mode, Override
+from twoam.operator import Mode, Override, Press
 from twoam.steering import Decision
+from twoam.trials import Driver, Trial
 
 Peer = Literal["policy", "agent"]
 Routine = Literal["clear", "reset", "home"]
@@ -36,7 +37,7 @@ class Inputs(Message, frozen=True, kw_only=True):
     """Requests that have just ended without an answer. Each request ends in one answer or one failure."""
     outages: dict[Peer, str] = {}
     """Peers that are known to be down, for as long as they are."""
-    buttons: tuple[Button, ...] = ()
+    buttons: tuple[Press, ...] = ()
     override: Override | None = None
     operator_lost: str | None = None
     """Why an override has just ended without being handed back."""
@@ -74,6 +75,12 @@ class Outputs(Message, frozen=True, kw_only=True):
     ask_agent: bool = False
     routines: tuple[Routine, ...] = ()
     events: tuple[Event, ...] = ()
+    driver: Driver | None = None
+    """Whose action `target` is. None while the arm waits, brakes for want of an action, or is stopped."""
+    trial: Trial | None = None
+    """The one that is running, or else the last."""
+    marked: tuple[Trial, ...] = ()
+    """As each of this tick's marks left its trial. The next may have begun on the same tick."""
 
     @property
     def awaits_answer(self) -> bool:

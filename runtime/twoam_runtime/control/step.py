@@ -8,11 +8,13 @@ from msgspec.structs import replace
 
 from twoam.messages import Array, Command
 from twoam.operator import Button, Mode, Override
+from twoam.trials import Mark, NextTask, Trial
 from twoam_runtime.control import guard
 from twoam_runtime.control.rules import Rules
 from twoam_runtime.control.schedule import Schedule
 from twoam_runtime.control.signals import ChunkRequest, Event, Inputs, Outputs, Peer, Routine
 from twoam_runtime.control.steering import Steering, for_policy
+from twoam_runtime.control.trials import Trials
 
 RETRY_S: dict[Peer, float] = {"policy": 0.25, "agent": 1.0}
 LOCKSTEP_ATTEMPTS = 5
@@ -49,6 +51,7 @@ class State(msgspec.Struct, kw_only=True):
     """What the last chunk was asked for, leaving out the Agent's points, which shift on every round."""
     troubles: dict[Peer, Trouble] = {}
     told_about_hints: bool = False
+    trials: Trials = Trials()
 
 
 def start(rules: Rules) -> State:
@@ -66,6 +69,7 @@ class _Tick:
         self.guard = guard.Guard(rules.body, rules.limits, rules.period_s)
         self.events: list[Event] = []
         self.routines: list[Routine] = []
+        self.marked: list[Trial] = []
 
     @property
     def episode(self) -> str:
@@ -94,14 +98,23 @@ class _Tick:
         if inputs.operator_lost is not None:  # The Agent was overruled for a reason, so it does not take over.
             state.held, state.held_for = True, inputs.operator_lost
             self.events.append(Event("hold", inputs.operator_lost))
-        for button in inputs.buttons:
-            self.press(button)
+        for press in inputs.buttons:
+            if isinstance(press, NextTask):
+                state.trials = replace(state.trials, next_instruction=press.instruction)
+            elif isinstance(press, Mark):
+                self.mark(press)
+            elif press == "start":
+                self.start_trial()
+            else:
+                self.press(press)
         self.receive()
         if inputs.corrected_count is not None:
             state.steering = state.steering.corrected(inputs.corrected_count, state.tick)
             self.events.append(Event("operator", f"corrected the count to {inputs.corrected_count}"))
         if not self.busy:  # A routine is about to change what the robot reported.
             self.check_robot()
+        if not self.stopped:
+            state.trials = state.trials.begun(state.episode)
 
         if rules.version > 1:
             hand = None if self.stopped else rules.body.hand(inputs.state)
@@ -147,6 +160,9 @@ class _Tick:
             ask_agent=ask_agent,
             routines=tuple(self.routines),
             events=tuple(self.events),
+            driver=None if wanted is None else "policy",
+            trial=state.trials.last,
+            marked=tuple(self.marked),
         )
         state.time_s = inputs.now_s
         state.tick += not paused
@@ -169,12 +185,42 @@ class _Tick:
         if button == "resume":
             state.steering = state.steering.resumed()
         if button == "reset":
-            state.episode += 1
-            state.steering = state.steering.for_next_episode()
-            if self.rules.reset_opens_gripper:
-                state.grips = None
+            self.next_episode()
         if button in ("clear", "reset", "home"):
             self.routines.append(button)
+
+    def next_episode(self) -> None:
+        state = self.state
+        state.episode += 1
+        state.steering, state.trials = state.steering.for_next_episode(), state.trials.ended()
+        if self.rules.reset_opens_gripper:
+            state.grips = None
+
+    def start_trial(self) -> None:
+        state = self.state
+        if state.fault is not None:
+            self.events.append(Event("notice", "start is refused until the fault is cleared"))
+            return
+        if (running := state.trials.running) is not None:
+            self.events.append(Event("notice", f"mark or discard trial {running.number} before starting the next"))
+            return
+        if state.trials.episode == state.episode:
+            self.next_episode()
+            self.routines.append("reset")
+        state.trials, state.held, state.held_for, state.troubles = state.trials.begun(state.episode), False, None, {}
+        trial = state.trials.last
+        assert trial is not None
+        self.events.append(Event("operator", f"started trial {trial.number}: {trial.instruction or 'no task'}"))
+
+    def mark(self, mark: Mark) -> None:
+        state, trials = self.state, self.state.trials.marked(mark)
+        if state.trials.running is not None and mark.outcome is not None:  # Even if refused: they expect a stop.
+            state.held, state.held_for = True, None if isinstance(trials, str) else "the trial has ended"
+        if isinstance(trials, str):
+            self.events.append(Event("notice", trials))
+        elif trials.last is not None:
+            state.trials = trials
+            self.marked.append(trials.last)
 
     def latch(self, fault: str | None) -> None:
         if fault is not None and self.state.fault is None:

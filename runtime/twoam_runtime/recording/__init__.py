@@ -2,5 +2,6 @@
 
 from twoam_runtime.recording.format import Entry, Header
 from twoam_runtime.recording.reader import Prediction, Recording, read_views
+from twoam_runtime.recording.trials import RecordedTrial
 
-__all__ = ["Entry", "Header", "Prediction", "Recording", "read_views"]
+__all__ = ["Entry", "Header", "Prediction", "RecordedTrial", "Recording", "read_views"]

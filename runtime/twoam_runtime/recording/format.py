@@ -13,6 +13,7 @@ import numpy as np
 
 from twoam.config import Settings
 from twoam.messages import Array, Message
+from twoam.trials import Driver
 from twoam_runtime.control import Rules, State
 from twoam_runtime.control.signals import Record
 from twoam_runtime.recording import version_1
@@ -31,6 +32,7 @@ class Header(Settings, frozen=True, kw_only=True):
     """Since the Unix epoch."""
     robot: str = ""
     instruction: str = ""
+    """The task that the run was started with. Each trial has its own."""
     agent: str = ""
     policy: str = ""
     bundle_hash: str = ""
@@ -65,6 +67,17 @@ class Entry:
     def record(self) -> Record:
         return self.step.record
 
+    @property
+    def driver(self) -> Driver | None:
+        """Who moved the arm on this tick, if anyone did."""
+        return self.record.outputs.driver
+
+    @property
+    def trial(self) -> int | None:
+        """The number of the trial that this tick is part of. None between trials."""
+        trial = self.record.outputs.trial
+        return trial.number if trial is not None and trial.running else None
+
 
 def view_topic(camera: str) -> str:
     return f"/camera/{camera}" if camera in _OWN_TOPICS else f"/{camera}"
@@ -78,9 +91,10 @@ def encode_step(step: Step) -> bytes:
     return msgspec.msgpack.encode(step, enc_hook=_encode_array)
 
 
-def decode_step(data: bytes, version: int = VERSION) -> Step:
+def decode_step(data: bytes, version: int = VERSION, instruction: str = "") -> Step:
+    """`instruction` is the header's, which is the only one that version 1 has."""
     if version == 1:
-        data = msgspec.msgpack.encode(version_1.step(msgspec.msgpack.decode(data)))
+        data = msgspec.msgpack.encode(version_1.step(msgspec.msgpack.decode(data), instruction))
     return msgspec.msgpack.decode(data, type=Step, dec_hook=_decode_array)
 
 

@@ -31,6 +31,7 @@ from twoam_runtime.recording.format import (
     exact_topic,
     view_topic,
 )
+from twoam_runtime.recording.trials import RecordedTrial, TrialLog
 
 MAX_RECORD_BYTES = 256 << 20
 _UNREADABLE = (McapError, ValueError, KeyError, struct.error, zstandard.ZstdError, RuntimeError, OverflowError)
@@ -88,6 +89,13 @@ class Recording:
                     yield self._entry(messages, views)
                     messages = {}
 
+    def trials(self) -> list[RecordedTrial]:
+        """In order, each with the operator's last word on it. Those of a run that was killed are here too."""
+        log = TrialLog()
+        for entry in self.entries("none"):
+            log.add(entry.record)
+        return log.trials
+
     def predictions(self) -> Iterator[Prediction]:
         pairs = with_predictions(self.entries("exact"), self.header.rules)
         return (prediction for _, prediction in pairs if prediction is not None)
@@ -95,7 +103,7 @@ class Recording:
     def _entry(self, messages: dict[str, tuple[Place, bytes]], views: str) -> Entry:
         topics = next((kind for kind in (self._exact_topics, self._view_topics) if messages.keys() >= set(kind)), None)
         try:
-            step = decode_step(messages[STEP_TOPIC][1], self._version)
+            step = decode_step(messages[STEP_TOPIC][1], self._version, self.header.instruction)
             if topics is None:
                 return Entry(step)
             images = None

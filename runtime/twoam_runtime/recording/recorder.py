@@ -45,7 +45,7 @@ class Recorder:
     def __call__(self, tick: Tick) -> None:
         if self.stopped is not None:
             return
-        if len(self._waiting) >= MAX_WAITING_STEPS:
+        if len(self._waiting) >= MAX_WAITING_STEPS and not tick.record.outputs.marked:
             self._lost += 1
             self.dropped_steps += 1
             return

@@ -91,14 +91,16 @@ def replay(entries: Iterable[Entry], rules: Rules, policy: Policy | None = None)
                     before, after = (_targets(each, inputs, rules) for each in (asked.chunk, chunk))
                     result.chunks.add(before, after, vectors.standard(rules.contract.action))
         state, outputs = control.step(rules, entry.step.state or state, inputs)
-        result.other_decisions += _decisions(outputs) != _decisions(recorded)
+        result.other_decisions += _decisions(outputs, rules) != _decisions(recorded, rules)
         if outputs.target is not None and recorded.target is not None and not recorded.paused:
             result.targets.add(recorded.target, outputs.target, rules.body.target)
     return result
 
 
-def _decisions(outputs: Outputs) -> tuple[object, ...]:
-    return outputs.tick, outputs.mode, outputs.command, outputs.ask_agent, outputs.ask_policy is None
+def _decisions(outputs: Outputs, rules: Rules) -> tuple[object, ...]:
+    asks = outputs.ask_agent, outputs.ask_policy is None
+    trial = outputs.trial if rules.version > 1 else None  # Version 1 has its trials from the reader.
+    return outputs.tick, outputs.mode, outputs.command, outputs.driver, trial, asks
 
 
 def _targets(chunk: Chunk, inputs: Inputs, rules: Rules) -> Array:

@@ -10,11 +10,13 @@ def header(old: dict[str, Any]) -> dict[str, Any]:
     return old | {"rules": rules | {"contract": version_1.contract(rules["contract"]), "version": 1}}
 
 
-def step(old: dict[str, Any]) -> dict[str, Any]:
+def step(old: dict[str, Any], instruction: str) -> dict[str, Any]:
     """Changes `old`, in which an array is its type, shape and bytes."""
     outputs, state = old["record"]["outputs"], old.get("state")
     outputs["mode"] = {"holding": "waiting"}.get(outputs["mode"], outputs["mode"])
     outputs["routines"] = outputs.pop("chores", ())
+    outputs["driver"] = None if outputs.get("wanted") is None else "policy"
+    outputs["trial"] = {"number": int(str(outputs["episode"]).rpartition("-")[2]), "instruction": instruction}
     if state is not None:
         grip, motion = state.pop("gripper"), state["motion"]
         state["grips"] = None if grip is None else [grip]

@@ -8,6 +8,7 @@ from functools import partial
 from twoam.messages import Observation
 from twoam.operator import OperatorInput
 from twoam.steering import Agent, AgentView
+from twoam.trials import NextTask
 from twoam_runtime import control
 from twoam_runtime.cameras import Camera
 from twoam_runtime.clock import Clock
@@ -52,7 +53,8 @@ class Loop:
         self.rules, self.state = rules, control.start(rules)
         self._robot, self._cameras, self._peers, self._clock = robot, cameras, peers, clock
         self._world = robot if isinstance(robot, World) else None
-        self._instruction, self._operator, self._watchers = instruction, operator, watchers
+        self._operator, self._watchers = operator, watchers
+        self._first_task: tuple[NextTask, ...] = (NextTask(instruction),)
         self._views = Views(cameras)
         self._sending = self._paused = False
         self._late_s, self._began_s = 0.0, time.perf_counter()
@@ -113,7 +115,8 @@ class Loop:
 
     def _gather(self, policy: Outcome, agent: Outcome) -> Inputs:
         operator = self._operator()
-        if "hold" in operator.buttons:
+        presses, self._first_task = self._first_task + operator.buttons, ()
+        if "hold" in presses:
             self._routines.interrupt()
         routine_failure, reading = self._routines.poll(), self._robot.read()
         frames_s = tuple(camera.captured_s for camera in self._cameras.values())
@@ -133,7 +136,7 @@ class Loop:
             decision=agent.value,
             failures={peer: outcome.failure for peer, outcome in outcomes.items() if outcome.failure is not None},
             outages=self._peers.outages(),
-            buttons=operator.buttons,
+            buttons=presses,
             override=operator.override,
             operator_lost=operator.lost,
             corrected_count=operator.corrected_count,
@@ -161,8 +164,9 @@ class Loop:
         if outputs.ask_agent and peers.agent is not None:
             image, hand = self._views.image(contract.cameras[0]), self.rules.body.hand(inputs.state)
             steering = self.state.steering
+            assert outputs.trial is not None  # One begins as soon as the arm is armed.
             told = steering.correction, steering.carry.grip.rise_m, steering.answered
-            view = AgentView(outputs.episode, outputs.tick, self._instruction, image, hand, *told)
+            view = AgentView(outputs.episode, outputs.tick, outputs.trial.instruction, image, hand, *told)
             early = peers.see_early and self.rules.pacing.lockstep and self.state.schedule.pending is None
             seen = self._observe(inputs) if early else None  # Rendered before the Agent reads truth.
             peers.agent_worker.submit(partial(peers.agent.decide, view))
