@@ -13,14 +13,20 @@ from PIL import Image
 from scipy.optimize import least_squares
 
 from twoam import pose
+from twoam.calibration import Calibration
 from twoam_runtime.robots.franka.kinematics import FRANKA_HAND
-from twoam_train.calibration import Calibration
 
 RATE_HZ = 20
 DOWN = [1.0, 0.0, 0.0, 0.0]
 CAMERAS = {"observation.images.agent_view": "agent_view", "observation.images.wrist_view": "wrist_view"}
 # One metre above (0.5, 0), looking straight down. On the table, x = 500 + 1000 (X − 0.5) and y = 500 − 1000 Y.
-OVERHEAD = Calibration((64, 48), (64, 48), (32, 24), (0.5, 0.0, 1.0), (1.0, 0.0, 0.0, 0.0))
+OVERHEAD = Calibration(
+    size_px=(64, 48),
+    focal_px=(64, 48),
+    centre_px=(32, 24),
+    position_m=(0.5, 0.0, 1.0),
+    orientation_xyzw=(1.0, 0.0, 0.0, 0.0),
+)
 CAMERA = msgspec.to_builtins(OVERHEAD)
 POSES = {"format": "lerobot", "layout": "xyzw", "gripper": [0, 1]}
 """What a [[data.sets]] says of `write_lerobot`'s default."""

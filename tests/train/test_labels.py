@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
-from scipy.spatial.transform import Rotation
 
 from support.demos import CLOSE, OVERHEAD, RELEASE, demonstration, path_through
 from twoam import Command
 from twoam.spec import Contract
-from twoam_train.calibration import Calibration
 from twoam_train.data.episode import Episode, Stage
 from twoam_train.data.settings import DataSettings, RecordingSet, Wording
 from twoam_train.demonstrations import Demonstration, Demonstrations
@@ -29,19 +27,6 @@ def source(episode, **settings):
 
 def box_at(x, y, steps, size=0.1):
     return np.tile([x - size / 2, y - size / 2, size, size], (steps, 1))
-
-
-def test_projection_matches_opencv():
-    cv2 = pytest.importorskip("cv2")
-    rng = np.random.default_rng(0)
-    for _ in range(20):
-        turn, position = Rotation.random(rng=rng), rng.normal(size=3)
-        camera = Calibration((640, 480), (600, 580), (300, 250), tuple(position), tuple(turn.as_quat()))
-        xyz = position + turn.apply(rng.uniform([-1, -1, 0.5], [1, 1, 2], (5, 3)))
-        lens = np.array([[600, 0, 300], [0, 580, 250], [0, 0, 1.0]])
-        pixels, _ = cv2.projectPoints(xyz, turn.inv().as_rotvec(), -turn.inv().apply(position), lens, None)
-        assert camera.project(xyz) == pytest.approx(pixels[:, 0] / [0.64, 0.48])
-        assert np.isnan(camera.project(2 * position - xyz)).all()
 
 
 def test_gripper_events_and_a_calibration_give_points_on_the_object_and_its_destination():

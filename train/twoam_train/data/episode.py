@@ -9,12 +9,12 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from twoam.calibration import Calibration
 from twoam.embodiment import Embodiment, Gripper, Parts, Pose, vectors
 from twoam.embodiment.body import Body
 from twoam.errors import InputError
 from twoam.messages import Array, Command
 from twoam.pose import XYZ
-from twoam_train.calibration import Camera
 
 Views = Callable[[int], Sequence[Array]]
 """Reads one step's views from disk, in the policy's order. Workers need a copy, so it holds no open file."""
@@ -41,7 +41,7 @@ class Episode:
     views: Views
     view_steps: Array | None = None
     """The steps that have views, if not all do."""
-    camera: Camera | None = None
+    camera: Calibration | None = None
     boxes: Mapping[str, Array] = field(default_factory=dict)
     """Each object's [T, 4] left, top, width and height as fractions of the agent view, NaN while it is hidden."""
     stages: Sequence[Stage] = ()

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
+from twoam.calibration import Calibration
 from twoam.config import Settings
 from twoam.embodiment import Embodiment
 from twoam.embodiment.description import CameraName
@@ -12,7 +13,6 @@ from twoam.errors import InputError
 from twoam.kinematics import Chain
 from twoam.messages import MAX_CAMERAS, STANDARD_VIEWS
 from twoam.spec import Side
-from twoam_train.calibration import Calibration
 
 Steps = Annotated[int, Meta(ge=0)]
 Columns = str | Annotated[tuple[str, ...], Meta(min_length=1)]
