@@ -13,10 +13,10 @@ from twoam.messages import Array, check_image
 from twoam.spec import Contract
 from twoam_train.data.episode import Episode, Views, blame, next_poses
 from twoam_train.data.settings import DataSet, DataSettings
-from twoam_train.eyes.sightings import Sighting, answers_at
 from twoam_train.labels import Labels, label
 from twoam_train.resampling import resampled
 from twoam_train.samples import Samples
+from twoam_train.sightings import Sighting, answers_at
 from twoam_train.transfers import can_find_transfers
 
 RATE_TOLERANCE = ASPECT_TOLERANCE = 0.02

@@ -10,7 +10,7 @@ from torch import Tensor
 from twoam.eyes import EyesSpec
 from twoam.images import resize
 from twoam.messages import POINT_RANGE, Array
-from twoam_train.eyes.sightings import Sighting
+from twoam_train.sightings import Sighting
 
 MAX_SHIFT = 1 / 16
 """Of a side."""

@@ -20,7 +20,7 @@ from twoam_model.weights import read_file
 from twoam_train.config import Config
 from twoam_train.eyes.batches import Batch, encode
 from twoam_train.eyes.network import HAND_WIDTH, Network
-from twoam_train.eyes.sightings import SightingSource
+from twoam_train.sightings import SightingSource
 from twoam_train.sources import open_data
 
 SURVEY_SIZE = 2048

@@ -121,8 +121,15 @@ def record(scene: Scene, rng: np.random.Generator, task: Task | None = None) -> 
             phases.append(PICKING if goal.item else PLACING if goal.place else RESTING)
         actions.append(action)
         simulation.step(action)
-    arrays = np.array(views), np.array(truths, "f4"), np.array(codes, "i1"), np.array(actions, "f4")
-    return Demonstration(scene, *arrays, task=0 if task is None else task.number, phases=np.array(phases, "i1"))
+    return Demonstration(
+        scene,
+        np.array(views),
+        np.array(truths, "f4"),
+        np.array(codes, "i1"),
+        np.array(actions, "f4"),
+        task=0 if task is None else task.number,
+        phases=np.array(phases, "i1"),
+    )
 
 
 def _drive(

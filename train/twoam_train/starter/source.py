@@ -15,8 +15,8 @@ from twoam_sim.frames import AGENT_CAMERA, wrist_camera
 from twoam_sim.scripted import subtask
 from twoam_sim.tasks import CATEGORIES, CENTER, Goal, Move, kind_of
 from twoam_sim.truth import HEIGHT_M, Truth
-from twoam_train.eyes.sightings import Answer, Sighting
 from twoam_train.samples import Samples
+from twoam_train.sightings import Answer, Sighting
 from twoam_train.starter import teacher
 from twoam_train.starter.demos import FRAME_EVERY, IMAGE_SIDE, Demonstration, free_places, record_missing
 
