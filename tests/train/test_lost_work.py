@@ -201,8 +201,9 @@ def test_a_disk_with_no_room_for_a_save_is_refused_before_the_first_step(train, 
 
 def test_what_a_killed_save_left_is_cleared(train, tmp_path):
     assert train(tmp_path, "train.steps=2") == 0
-    for draft in (".model.pt.x1/model.pt", "resume/.step-3-process-0.pt.x1/step-3-process-0.pt"):
-        (tmp_path / draft).parent.mkdir()
+    for draft in (".model.pt.x1/model.pt", "resume/.step-3-process-0.pt.x1/3.pt", "earlier/.step-000000002.pt.x1/2.pt"):
+        (tmp_path / draft).parent.mkdir(parents=True)
         (tmp_path / draft).write_bytes(b"half a file")
     assert train(tmp_path) == 0
-    assert sorted(file.name for file in tmp_path.rglob("*.pt")) == ["model.pt", "step-4-process-0.pt"]
+    left = sorted(file.name for file in tmp_path.rglob("*.pt"))
+    assert left == ["model.pt", "step-000000002.pt", "step-4-process-0.pt"]

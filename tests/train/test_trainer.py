@@ -11,6 +11,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from support.demos import CAMERA, POSES, write_lerobot
+from support.toml import inline
 from support.toy_source import DOWN, REACH_M, Reaching
 from twoam import Command
 from twoam.codec import Codec
@@ -225,6 +227,18 @@ def test_sharding_in_bf16_stays_close_to_one_process(train, tmp_path, method):
     two, one = (EventAccumulator(str(tmp_path / run / "logs")).Reload().Scalars("loss") for run in ("two", "one"))
     assert two[-1].value == pytest.approx(one[-1].value, rel=0.02)
     assert weights(tmp_path / "two").keys() == weights(tmp_path / "one").keys()
+
+
+@pytest.mark.slow
+def test_sharded_processes_measure_held_out_error_and_train_on(train, tmp_path):
+    cups = {"path": str(write_lerobot(tmp_path / "cups", storage="image")), **POSES, "camera": CAMERA}
+    settings = (f"data={inline({'sets': [cups], 'holdout': 0.3})}", "train.ema=0.9", "train.save_every=2")
+    launch_two(tmp_path / "two", *settings)
+    assert train(tmp_path / "one", "train.accumulate=2", *settings) == 0
+    assert_same(tmp_path / "two", tmp_path / "one", tolerance=1e-4)
+    runs = (EventAccumulator(str(tmp_path / run / "logs")).Reload() for run in ("two", "one"))
+    two, one = ([point.value for point in run.Scalars("holdout_position_mm")] for run in runs)
+    assert len(two) == 2 and two == pytest.approx(one, rel=0.2)  # Two processes draw twice as many samples.
 
 
 @pytest.mark.slow

@@ -43,6 +43,9 @@ class Batch(NamedTuple):
     def inputs(self) -> Inputs:
         return Inputs(self.pixels, self.ids, self.lengths, self.state)
 
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
+
 
 class Batches(Dataset[Batch | TwoamError]):
     def __init__(self, source: Source, spec: Spec, tokenizer: str, config: Config) -> None:
@@ -58,20 +61,23 @@ class Batches(Dataset[Batch | TwoamError]):
         for batch in loader:
             if isinstance(batch, TwoamError):
                 raise batch
-            yield Batch(*(tensor.to(device, non_blocking=True) for tensor in batch))
+            yield batch.to(device)
 
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_prompt": None}
 
     def __getitem__(self, index: int) -> Batch | TwoamError:
-        rng = np.random.default_rng([self._config.train.seed, index])
         try:
-            samples = self._source.draw(rng, self._config.train.batch)
-            if not self._spec.contract.takes_hints:
-                samples = samples.without_points()
-            return self._encode(corrupt(samples, self._config.corruption, rng), rng)
+            return self.draw(index)[1]
         except TwoamError as error:
             return error  # Raised inside a worker, it would come back wrapped in a traceback.
+
+    def draw(self, index: int) -> tuple[Samples, Batch]:
+        rng = np.random.default_rng([self._config.train.seed, index])
+        samples = self._source.draw(rng, self._config.train.batch)
+        if not self._spec.contract.takes_hints:
+            samples = samples.without_points()
+        return samples, self._encode(corrupt(samples, self._config.corruption, rng), rng)
 
     def _encode(self, samples: Samples, rng: np.random.Generator) -> Batch:
         train, contract = self._config.train, self._spec.contract

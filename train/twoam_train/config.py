@@ -82,6 +82,8 @@ class TrainSettings(Settings, frozen=True):
     workers: Annotated[int, Meta(ge=0)] = 0
     log_every: Count = 20
     save_every: Count = 1000
+    keep: Annotated[int, Meta(ge=0)] = 3
+    """How many of the saves before the last stay in `earlier/`."""
     save_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """The precision of `model.pt`. What a run resumes from is always exact."""
 

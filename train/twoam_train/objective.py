@@ -55,3 +55,7 @@ class Objective(nn.Module):
         if self.view_probe is not None:
             losses.append(self.view_probe.loss(hidden[0].index_select(1, self.image_tokens), batch.view_aux))
         return torch.stack(losses)
+
+    def predict(self, batch: Batch) -> Tensor:
+        """One normalised chunk for each sample, from noise and with nothing pinned."""
+        return self.model.predict(batch.inputs, batch.noise[: len(batch.actions)])

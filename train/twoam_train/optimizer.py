@@ -1,5 +1,7 @@
 """Gradients to new weights: clipping, AdamW or Muon, the rate's schedule and the moving average."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -63,6 +65,20 @@ class Optimizer:
             decay = min(self._settings.ema, (step + 1) / (step + 10))  # Forget the random start quickly.
             torch._foreach_lerp_(list(self.average.values()), list(weights), 1 - decay)
         return norm
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Meanwhile the model has the weights that `model.pt` gets. Swapping is exact, and needs no second copy."""
+        self._swap_average()
+        yield
+        self._swap_average()
+
+    @torch.no_grad()
+    def _swap_average(self) -> None:
+        for name, average in self.average.items():
+            weight = self._trained[name].clone()
+            self._trained[name].copy_(average)
+            average.copy_(weight)
 
     def state_dict(self) -> dict[str, Any]:
         """This process's shard of the state, as plain tensors."""

@@ -7,7 +7,7 @@ import torch
 from accelerate import PartialState
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
@@ -46,6 +46,7 @@ class Processes:
                 block.to(self.device)
             else:
                 fully_shard(block, mesh=mesh, mp_policy=policy)
+        register_fsdp_forward_method(module, "predict")  # It must gather the root's weights, as `forward` does.
 
     def reshard(self, module: nn.Module) -> None:
         """After a forward pass with no backward pass, FSDP leaves the root's weights gathered."""

@@ -21,7 +21,8 @@ from twoam_train.statistics import Statistics
 
 VERSION = 2
 MAY_CHANGE = (
-    *(f"train.{key}" for key in ("steps", "compile", "recompute", "workers", "log_every", "save_every", "save_dtype")),
+    *(f"train.{key}" for key in ("steps", "compile", "recompute", "workers", "log_every")),
+    *(f"train.{key}" for key in ("save_every", "keep", "save_dtype")),
     "eyes.*",
     # How many of the starter's demonstrations to record. A run trains on whatever their folder holds.
     "data.options.episodes",
@@ -64,17 +65,24 @@ class RunFolder:
     def close(self) -> None:
         self._lock.close()
 
-    def make_room(self, needed_bytes: int) -> None:
-        """Clear what an interrupted save left, and refuse a disk that has no room for the next."""
+    def make_room(self, save_bytes: int, model_bytes: int) -> None:
+        """Clear what an interrupted save left, and refuse a disk that has no room for the rest of the run."""
         self._remove_other_states()
         if self._processes.rank == 0:
-            for draft in (*self._path.glob(".model.pt.*"), *self._path.glob("resume/.step-*")):
+            for draft in (*self._path.glob(".model.pt.*"), *self._path.glob("*/.step-*")):
                 shutil.rmtree(draft)
         self._processes.wait_for_everyone()
+        settings, kept = self._config.train, self._earlier_files()
+        between = (settings.steps - 1) // settings.save_every - self.saved_step // settings.save_every
+        unkept = self.saved_step > 0 and self._earlier_file() not in kept
+        copies = max(0, min(between + unkept, settings.keep - len(kept)))
+        # A save is written beside the last one, which a new run has yet to make.
+        needed_bytes = save_bytes * (2 if between and not self.saved_step else 1) + copies * model_bytes
         if (free_bytes := shutil.disk_usage(self._path).free) < needed_bytes:
             raise TwoamError(
                 f"the disk of {self._path} has {free_bytes / 1e6:,.1f} MB free, and saving this run takes "
-                f"{needed_bytes / 1e6:,.1f} MB. Free some space, or choose an --out on another disk"
+                f"{needed_bytes / 1e6:,.1f} MB. Free some space, {'lower train.keep, ' * bool(copies)}"
+                "or choose an --out on another disk"
             )
 
     @contextmanager
@@ -110,6 +118,24 @@ class RunFolder:
         processes.wait_for_everyone()
         self.saved_step = step
         self._remove_other_states()
+
+    def keep_model(self) -> None:
+        """Copy the last save before training goes on. Doing so during the next would delay a stop."""
+        if self._processes.rank or not self.saved_step or not self.model_file.exists():
+            return
+        file, keep = self._earlier_file(), self._config.train.keep
+        for old in sorted({*self._earlier_files(), file}, reverse=True)[keep:]:
+            old.unlink(missing_ok=True)
+        if keep and not file.exists():  # If it does, a killed save may have left a later step in model.pt.
+            with self.writing(), atomic(file) as draft:
+                shutil.copyfile(self.model_file, draft)
+
+    def _earlier_file(self) -> Path:
+        return self._path / "earlier" / f"step-{self.saved_step:09d}.pt"
+
+    def _earlier_files(self) -> list[Path]:
+        """Only those that it named itself, so that a renamed one is the user's."""
+        return list(self._path.glob(f"earlier/step-{'[0-9]' * 9}.pt"))
 
     def _claim(self) -> None:
         try:

@@ -8,6 +8,7 @@ import numpy as np
 
 from twoam.cli import say
 from twoam.errors import InputError
+from twoam.kinematics import Chain
 from twoam.spec import Contract
 from twoam_train.config import find_function
 from twoam_train.data.readers import read_episodes
@@ -27,6 +28,8 @@ class Data(NamedTuple):
     sentences: dict[str, str | None]
     """Every subtask and instruction, with an episode that has it. Of a `data.source`, those that were drawn."""
     aspect_ratios: dict[str, float]
+    kinematics: dict[str, Chain]
+    """By arm, from the first set that has any."""
 
 
 def open_data(settings: DataSettings, contract: Contract) -> Data:
@@ -44,7 +47,8 @@ def open_data(settings: DataSettings, contract: Contract) -> Data:
     say(f"{len(episodes)} episodes, {sum(len(episode.steps) for episode in episodes):,} frames, {held} held out")
     holdout = Demonstrations(shuffled[:held], settings, contract) if held else None
     statistics = measure(*train.draw_motions(rng, STATISTICS_DRAWS * DRAW_SIZE), contract)
-    return Data(train, holdout, statistics, _sentences(episodes), _aspect_ratios(episodes, contract))
+    kinematics = next((episode.body.kinematics for episode in episodes if episode.body.kinematics), {})
+    return Data(train, holdout, statistics, _sentences(episodes), _aspect_ratios(episodes, contract), kinematics)
 
 
 def read_demonstrations(settings: DataSettings, contract: Contract) -> Iterator[Demonstration]:
@@ -82,6 +86,7 @@ def _open_source(source: Source, contract: Contract, rng: np.random.Generator) -
         measure(np.concatenate(states), np.concatenate(actions), contract),
         sentences,
         contract.aspect_ratios,
+        {},
     )
 
 

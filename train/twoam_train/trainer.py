@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from twoam.cli import say
 from twoam.errors import TwoamError
 from twoam_train.batches import Batch, Batches
 from twoam_train.config import Config
+from twoam_train.holdout import Holdout
 from twoam_train.monitor import Monitor
 from twoam_train.objective import Objective
 from twoam_train.optimizer import Optimizer, rate_factor
@@ -26,8 +26,6 @@ from twoam_train.sources import open_data
 from twoam_train.start import Start
 from twoam_train.starter.tokens import missing_words
 from twoam_train.tuning import choose_trained, merge_lora
-
-HOLDOUT_BATCHES = 8
 
 
 def train(config: Config, out: Path) -> bool:
@@ -64,7 +62,7 @@ class Trainer:
         checkpoint = start.checkpoint(self._statistics, data.aspect_ratios, self._words)
         check_lengths(data.sentences, checkpoint)
         self._batches = Batches(data.train, checkpoint.spec, checkpoint.tokenizer, config)
-        self._holdout = Batches(data.holdout, checkpoint.spec, checkpoint.tokenizer, config) if data.holdout else None
+        self._holdout = Holdout(data.holdout, data.kinematics, checkpoint, config) if data.holdout else None
 
         model = checkpoint.model(f"{config.model.start or config.model.backbone} at these model.sizes").train()
         self._described = replace(checkpoint, weights={})
@@ -87,8 +85,9 @@ class Trainer:
         indices = range(self.step * batches_a_step + processes.rank, settings.steps * batches_a_step, processes.count)
         self._introduce(settings.batch * batches_a_step)
         with ExitStack() as stack:
-            self._folder.make_room(self._bytes_to_save())
+            self._folder.make_room(*self._bytes_to_save())
             self._folder.commit(self.step, self._statistics, self._words)
+            self._folder.keep_model()
             monitor = None
             if processes.rank == 0:
                 monitor = Monitor(self._folder, settings, self.step, settings.batch * batches_a_step)
@@ -104,6 +103,8 @@ class Trainer:
                     self._save()
                     if not stopping:
                         self._evaluate(monitor)
+                    if not stopping and self.step < settings.steps:
+                        self._folder.keep_model()
         finished = self.step == settings.steps
         advice = "" if finished else f" at step {self.step}. The same command resumes"
         self._say(f"saved {self._folder.model_file}{advice}")
@@ -123,16 +124,16 @@ class Trainer:
             raise failure or TwoamError("another process could not read its data")
         return batches
 
-    def _losses(self, batch: Batch) -> Tensor:
-        with torch.autocast(self._processes.device.type, torch.bfloat16, enabled=self._settings.bf16):
-            return self._objective(batch)
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._processes.device.type, torch.bfloat16, enabled=self._settings.bf16)
 
     def _train_step(self, batches: Sequence[Batch]) -> dict[str, float]:
         settings = self._settings
         terms = self._objective.terms
         total = torch.zeros(len(terms), device=self._processes.device)
         for batch in batches:
-            losses = self._losses(batch) / settings.accumulate
+            with self._autocast():
+                losses = self._objective(batch) / settings.accumulate
             (losses * losses.new_tensor(list(terms.values()))).sum().backward()
             total += losses.detach()
         values = dict(zip(terms, self._processes.mean(total), strict=True))
@@ -143,17 +144,13 @@ class Trainer:
             raise TwoamError(f"step {self.step} gave NaN or infinity, and is not saved. Check the data and train.lr")
         return values
 
-    @torch.no_grad()
     def _evaluate(self, monitor: Monitor | None) -> None:
         if self._holdout is None:
             return
-        processes = self._processes
-        indices = range(processes.rank, HOLDOUT_BATCHES * processes.count, processes.count)
-        losses = [self._losses(batch) for batch in self._holdout.stream(indices, processes.device)]
-        processes.reshard(self._objective)
-        flow_loss, *_ = processes.mean(torch.stack(losses).mean(dim=0))
+        with self._optimizer.averaged(), self._autocast():
+            errors = self._holdout.measure(self._objective, self._processes)
         if monitor:
-            monitor.report(self.step, {"holdout_loss": flow_loss})
+            monitor.report(self.step, errors)
 
     def _save(self) -> None:
         state = self._objective.state_dict()
@@ -167,13 +164,12 @@ class Trainer:
                 replace(self._described, weights=weights).save(self._folder.model_file)
         self._folder.commit(self.step, self._statistics, self._words)
 
-    def _bytes_to_save(self) -> int:
-        """What must be free now. A save is written beside the last one, which a new run has yet to make."""
+    def _bytes_to_save(self) -> tuple[int, int]:
+        """Of a whole save, and of its `model.pt`."""
         weights = sum(tensor.nbytes for tensor in self._objective.state_dict().values())
         numbers = sum(weight.numel() for weight in self._objective.model.parameters())
         model = numbers * getattr(torch, self._settings.save_dtype).itemsize
-        one_save = weights + torch.float32.itemsize * self._optimizer.saved_numbers + model
-        return one_save * (2 if not self.step and self._settings.steps > self._settings.save_every else 1)
+        return weights + torch.float32.itemsize * self._optimizer.saved_numbers + model, model
 
     def _introduce(self, samples_a_step: int) -> None:
         weights = list(self._objective.model.parameters())

@@ -106,7 +106,7 @@ class DataSettings(Settings, frozen=True):
     instruction_probability: Annotated[float, Meta(ge=0, le=1)] | None = None
     """How often the episode's own instruction stands in for the subtask. By default it depends on the labels."""
     holdout: Annotated[float, Meta(ge=0, lt=1)] = 0.0
-    """The share of episodes that is kept out of training, to measure the loss on."""
+    """The share of episodes that is kept out of training, to measure the error on."""
     wording: Wording = Wording()
     source: str | None = None
     """`module:function` that is given `options` and the contract and returns a `Source`, in place of `sets`."""
