@@ -6,7 +6,7 @@ RENDERING := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglib2.0-0
 TEST_TOOLS := chromium iproute2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: demo paper test lint test-franka test-so101 test-libero test-vla-eval test-install test-network test-agent test-vlm test-lerobot test-families test-smolvla test-quantiser test-protections fuzz soak bench
+.PHONY: demo paper test lint test-franka test-so101 test-libero test-vla-eval test-install test-network test-agent test-vlm test-lerobot test-families test-fine-tuning test-smolvla test-quantiser test-protections fuzz soak bench
 
 demo: .venv/.demo
 	$(BIN)/twoam-export --ckpt starter --out out/starter.twoam
@@ -67,7 +67,10 @@ test-lerobot: .cache/lerobot-0.3.3 .cache/lerobot-0.4.4
 	$(PYTEST) -m slow tests/train/test_lerobot.py
 
 test-families: .cache/lerobot-0.7.1
-	$(PYTEST) -m slow -s tests/model tests/engines/test_families.py -k "not full_size"
+	$(PYTEST) -m slow -s tests/model tests/engines/test_families.py -k "not full_size and not fine_tuned"
+
+test-fine-tuning: .cache/lerobot-0.7.1
+	$(PYTEST) -m slow -s tests/model/test_real_lerobot.py -k fine_tuned
 
 test-smolvla: .cache/lerobot-0.7.1
 	$(PYTEST) -m slow -s tests/model/test_real_lerobot.py -k full_size
@@ -105,7 +108,7 @@ bench: .venv/.dev
 
 .cache/lerobot-0.7.1: | .venv/.dev
 	$(BIN)/uv venv --clear $@.part --relocatable --python 3.12
-	$(BIN)/uv pip install --python $@.part "lerobot[pi,smolvla]==0.7.1" torch==2.14.1 torchvision==0.29.1
+	$(BIN)/uv pip install --python $@.part "lerobot[pi,smolvla,training]==0.7.1" torch==2.14.1 torchvision==0.29.1
 	mv $@.part $@
 
 .cache/lerobot-%: | .venv/.dev

@@ -13,10 +13,13 @@ ACTION_FEATURES = 7
 _DEFAULT = Embodiment()
 
 
-def state_features(state: Array, parts: Parts = POSE_AND_GRIPPER) -> Array:
+def continuous(parts: Parts) -> Parts:
     """The standard forms, but with two rows of each rotation matrix, which are continuous unlike a quaternion."""
-    smooth = (Pose(arm=part.arm, rotation="6d_rows") if isinstance(part, Pose) else part.standard for part in parts)
-    return vectors.convert(state, parts, tuple(smooth))
+    return tuple(Pose(arm=part.arm, rotation="6d_rows") if isinstance(part, Pose) else part.standard for part in parts)
+
+
+def state_features(state: Array, parts: Parts = POSE_AND_GRIPPER) -> Array:
+    return vectors.convert(state, parts, continuous(parts))
 
 
 def action_features(actions: Array, state: Array, embodiment: Embodiment = _DEFAULT) -> Array:

@@ -1,6 +1,6 @@
 """Hints drawn on frames, and frames written to MP4."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 
@@ -43,14 +43,14 @@ def draw_views(views: Sequence[Array], command: Command | None, caption: str = "
 class VideoWriter:
     """An H.264 file that takes its size from the first frame."""
 
-    def __init__(self, path: Path, rate_hz: float) -> None:
+    def __init__(self, path: Path, rate_hz: float, x264: Mapping[str, str] | None = None) -> None:
         import av  # Only the viz extra has it, and drawing needs none.
 
         path.parent.mkdir(parents=True, exist_ok=True)
         self._frame_from = av.VideoFrame.from_ndarray
         self._file = av.open(str(path), "w")
         rate = Fraction(rate_hz).limit_denominator(1001)
-        self._stream = self._file.add_stream("libx264", rate=rate, options={"preset": "veryfast"})
+        self._stream = self._file.add_stream("libx264", rate=rate, options={"preset": "veryfast", **(x264 or {})})
         self._started = False
 
     def write(self, frame: Array) -> None:

@@ -546,9 +546,27 @@ FAULTS = {
     "a training run is lost, or learns the wrong thing": [
         Removal(
             f"{TRAIN}trainer.py",
-            "        check_lengths(data.sentences, checkpoint)\n",
-            "",
+            "check_lengths(data.sentences, ",
+            "check_lengths({}, ",
             "train/test_lost_work.py::test_an_instruction_that_is_too_long_is_found_before_the_first_step",
+        ),
+        Removal(
+            f"{TRAIN}run_folder.py",
+            " + copies * model_bytes",
+            "",
+            "train/test_saves.py::test_the_disk_must_have_room_for_the_checkpoints_that_will_be_kept",
+        ),
+        Removal(
+            f"{TRAIN}lerobot_export/export.py",
+            "if config.lerobot.max_tokens:",
+            "if False:",
+            "train/test_lerobot_export.py::test_a_task_that_smolvla_would_cut_is_refused",
+        ),
+        Removal(
+            f"{TRAIN}lerobot_export/export.py",
+            "atomic(root, replace_folder=False)",
+            "atomic(root)",
+            "train/test_lerobot_export.py::test_an_export_never_overwrites",
         ),
         Removal(
             f"{TRAIN}data/skips.py",

@@ -20,6 +20,7 @@ REVIEW_EPISODES, SAMPLES = 3, 256
 @click.option("--eyes", type=Path, metavar="FILE.onnx", help="or train the eyes of --agent local, from the same labels")
 @click.option("--review", "video", type=Path, metavar="FILE.mp4", help="or draw the labels over the demonstrations")
 @click.option("--samples", type=Path, metavar="FILE.npz", help="or write samples for twoam-export --calibrate")
+@click.option("--lerobot", type=Path, metavar="DIR", help="or write the episodes as a LeRobot v3 data set")
 @click.option(
     "--count",
     type=POSITIVE,
@@ -33,14 +34,15 @@ def main(
     eyes: Path | None,
     video: Path | None,
     samples: Path | None,
+    lerobot: Path | None,
     count: int | None,
 ) -> int:
     """Train an Action Model on demonstrations.
 
     CONFIG is a TOML file, or a config that ships with twoam: starter, paper-4b.
     """
-    exclusive("--out", "--eyes", "--review", "--samples", required=True)
-    if count and (out or eyes):
+    exclusive("--out", "--eyes", "--review", "--samples", "--lerobot", required=True)
+    if count and (out or eyes or lerobot):
         raise InputError("--count is for --review or --samples. To train, use --set train.steps=N")
 
     from twoam_train.config import load_config
@@ -56,6 +58,13 @@ def main(
 
         train_eyes(config, eyes)
         say(f"saved {eyes}")
+        return 0
+
+    if lerobot:
+        from twoam_train.lerobot_export.export import export_lerobot
+
+        export_lerobot(config, lerobot)
+        say(f"saved {lerobot}")
         return 0
 
     from twoam_train import review

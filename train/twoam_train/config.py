@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from twoam.config import Settings, apply_change, convert, parse_change, read_toml, suggest
+from twoam.embodiment import Wording
 from twoam.errors import InputError
 from twoam.messages import STANDARD_VIEWS
 from twoam.spec import Contract
@@ -102,6 +103,24 @@ class EyesSettings(Settings, frozen=True):
     lr: Amount = 4e-3
 
 
+# SmolVLA reads 48 tokens, and spends one on each digit and each space before a number. A hundredth of the image is
+# still finer than the noise on a point.
+SHORT_HINTS = Wording(grasp="grasp {x} {y}", place="place {x} {y}", move="move {x} {y}", point_range=100)
+
+
+class LeRobotSettings(Settings, frozen=True):
+    """For `twoam-train --lerobot`, which also reads `[corruption]`, and `seed` from `[train]`."""
+
+    tasks: Literal["instructions", "commands"] = "instructions"
+    """Each frame's task: its episode's instruction, or its corrupted steering command."""
+    hints: Wording = SHORT_HINTS
+    mirrored: bool = False
+    """Store the mirror image of each view, for a base model that was trained on those."""
+    max_tokens: Annotated[int, Meta(ge=0, le=4096)] = 48
+    """A task must fit a SmolVLA's prompt of this length. 0 checks nothing."""
+    tokenizer: str = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+
+
 class Config(Settings, frozen=True):
     data: DataSettings
     model: ModelSettings = ModelSettings()
@@ -110,6 +129,7 @@ class Config(Settings, frozen=True):
     corruption: Corruption = Corruption()
     train: TrainSettings = TrainSettings()
     eyes: EyesSettings = EyesSettings()
+    lerobot: LeRobotSettings = LeRobotSettings()
 
     def final_contract(self, start: Contract | None = None) -> Contract:
         contract = taught(self.contract, self.data.sets, start)

@@ -1,5 +1,6 @@
 """An Agent omits fields and misplaces points, so training does the same to its labels."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated
 
@@ -8,7 +9,7 @@ from msgspec import Meta
 
 from twoam.config import Settings
 from twoam.errors import InputError
-from twoam.messages import POINT_RANGE
+from twoam.messages import POINT_RANGE, Array
 from twoam_train.samples import Samples
 
 Chance = Annotated[float, Meta(ge=0, le=1)]
@@ -28,9 +29,16 @@ _SUBSETS = (np.arange(1, 16)[:, None] >> np.arange(4) & 1).astype(bool)
 
 
 def corrupt(samples: Samples, settings: Corruption, rng: np.random.Generator) -> Samples:
+    subtasks, points = corrupt_commands(samples.subtasks, samples.points, settings, rng)
+    return replace(samples, subtasks=subtasks, points=points)
+
+
+def corrupt_commands(
+    subtasks: Sequence[str | None], points: Array, settings: Corruption, rng: np.random.Generator
+) -> tuple[list[str | None], Array]:
     """Drop each available field independently, given that one survives, and add clipped noise to the points."""
-    has_text = np.array([bool(text and text.strip()) for text in samples.subtasks])
-    available = np.column_stack([has_text, ~np.isnan(samples.points).any(axis=-1)])
+    has_text = np.array([bool(text and text.strip()) for text in subtasks])
+    available = np.column_stack([has_text, ~np.isnan(points).any(axis=-1)])
     drop = np.array([settings.drop_subtask, settings.drop_grasp, settings.drop_place, settings.drop_move])
     keep_chance = np.where(available, 1 - drop, 0.0)[:, None]
     # Drawing among the 15 subsets is exact. Restoring a field to an emptied command would favour that field.
@@ -39,6 +47,6 @@ def corrupt(samples: Samples, settings: Corruption, rng: np.random.Generator) ->
         raise InputError("a sample has no field that may be kept: give it a subtask, or lower a [corruption] drop rate")
     kept = _SUBSETS[(cumulative <= rng.random((len(available), 1)) * cumulative[:, -1:]).sum(axis=-1)]
 
-    points = (samples.points + rng.normal(0, settings.noise, samples.points.shape)).clip(0, POINT_RANGE)
-    subtasks = [text if keep else None for text, keep in zip(samples.subtasks, kept[:, 0], strict=True)]
-    return replace(samples, subtasks=subtasks, points=np.where(kept[:, 1:, None], points, np.nan))
+    points = (points + rng.normal(0, settings.noise, points.shape)).clip(0, POINT_RANGE)
+    texts = [text if keep else None for text, keep in zip(subtasks, kept[:, 0], strict=True)]
+    return texts, np.where(kept[:, 1:, None], points, np.nan)

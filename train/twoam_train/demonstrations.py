@@ -122,6 +122,20 @@ def _check_calibration(origin: DataSet, view: Array) -> None:
         )
 
 
+def draw_commands(
+    moments: Sequence[tuple[Demonstration, int]], settings: DataSettings, rng: np.random.Generator
+) -> tuple[list[str | None], Array]:
+    """The clean words and points for steps of episodes. A move point's lead and the choice of words are random."""
+    leads = rng.integers(*settings.move_window, len(moments), endpoint=True)
+    points = np.stack([episode.points(step, lead) for (episode, step), lead in zip(moments, leads, strict=True)])
+    whole_task = rng.random(len(moments)) < [episode.instruction_chance for episode, _ in moments]
+    subtasks = [
+        (whole and episode.labels.instructions[step]) or episode.labels.subtasks[step]
+        for (episode, step), whole in zip(moments, whole_task, strict=True)
+    ]
+    return subtasks, points
+
+
 class Demonstrations:
     def __init__(self, episodes: Sequence[Demonstration], settings: DataSettings, contract: Contract) -> None:
         self.episodes, self._settings, self._contract = episodes, settings, contract
@@ -131,13 +145,7 @@ class Demonstrations:
     def draw(self, rng: np.random.Generator, count: int) -> Samples:
         moments = self._moments(rng, count)
         views = np.array([[resize(view, self._contract.image_size) for view in e.read(step)] for e, step in moments])
-        leads = rng.integers(*self._settings.move_window, count, endpoint=True)
-        points = np.stack([episode.points(step, lead) for (episode, step), lead in zip(moments, leads, strict=True)])
-        whole_task = rng.random(count) < [episode.instruction_chance for episode, _ in moments]
-        subtasks = [
-            (whole and episode.labels.instructions[step]) or episode.labels.subtasks[step]
-            for (episode, step), whole in zip(moments, whole_task, strict=True)
-        ]
+        subtasks, points = draw_commands(moments, self._settings, rng)
         agent_view, *others = views.swapaxes(0, 1)
         wrist_view = others[0] if others else None
         return Samples(agent_view, wrist_view, *self._motions(moments), subtasks, points, more_views=others[1:])

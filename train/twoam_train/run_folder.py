@@ -24,6 +24,7 @@ MAY_CHANGE = (
     *(f"train.{key}" for key in ("steps", "compile", "recompute", "workers", "log_every")),
     *(f"train.{key}" for key in ("save_every", "keep", "save_dtype")),
     "eyes.*",
+    "lerobot.*",
     # How many of the starter's demonstrations to record. A run trains on whatever their folder holds.
     "data.options.episodes",
     "data.options.whole_tasks",

@@ -38,7 +38,7 @@ def open_data(settings: DataSettings, contract: Contract) -> Data:
         return _open_source(find_function("data.source", settings.source)(settings.options, contract), contract, rng)
 
     episodes = list(read_demonstrations(settings, contract))
-    _check_hints(episodes, contract)
+    check_hints(episodes, contract)
     held = int(np.ceil(settings.holdout * len(episodes)))
     if held == len(episodes):
         raise InputError(f"data.holdout leaves none of the {held} episodes to train on")
@@ -111,7 +111,7 @@ def _aspect_ratios(episodes: Sequence[Demonstration], contract: Contract) -> dic
     return ratios | contract.aspect_ratios
 
 
-def _check_hints(episodes: list[Demonstration], contract: Contract) -> None:
+def check_hints(episodes: list[Demonstration], contract: Contract) -> None:
     """A model that never saw a point would take hints and ignore them."""
     if not contract.takes_hints:
         return

@@ -29,7 +29,7 @@ def measure(state: Array, actions: Array, policy: Embodiment) -> Statistics:
     state, actions = state.astype(np.float64), actions.astype(np.float64)
     steps = np.concatenate(list(action_features(actions, state, policy)))
     return Statistics(
-        _standardise(state_features(state, policy.state), _floors(MIN_STATE_SCALE, policy.state)),
+        _standardise(state_features(state, policy.state), least_scales(policy.state)),
         _standardise(steps, _floors(MIN_ACTION_SCALE, policy.action)),
     )
 
@@ -41,6 +41,11 @@ def inherit(old: Stats | None, measured: Stats) -> Stats:
     fits = np.hypot(np.subtract(measured.offset, old.offset), measured.scale) <= MAX_MISFIT * np.array(old.scale)
     offset, scale = np.where(fits, [old.offset, old.scale], [measured.offset, measured.scale]).tolist()
     return Stats(tuple(offset), tuple(scale))
+
+
+def least_scales(parts: Parts) -> Array:
+    """For each number of an absolute vector in the forms of `codec.continuous`."""
+    return _floors(MIN_STATE_SCALE, parts)
 
 
 def _floors(by_kind: Floors, parts: Parts) -> Array:

@@ -60,7 +60,7 @@ class Trainer:
                 "To learn them, set model.start to its model.pt and choose another --out"
             )
         checkpoint = start.checkpoint(self._statistics, data.aspect_ratios, self._words)
-        check_lengths(data.sentences, checkpoint)
+        check_lengths(data.sentences, checkpoint.spec, checkpoint.prompt, "add a longer length to model.prompt.buckets")
         self._batches = Batches(data.train, checkpoint.spec, checkpoint.tokenizer, config)
         self._holdout = Holdout(data.holdout, data.kinematics, checkpoint, config) if data.holdout else None
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta
 
-from twoam.config import Settings, convert, read_toml, suggest
+from twoam.config import Settings, convert, read_json, read_toml, suggest
 from twoam.embodiment import vectors
 from twoam.embodiment.parts import Numbers
 from twoam.embodiment.vectors import POSE_AND_GRIPPER, Parts
@@ -80,10 +80,13 @@ class Embodiment(Settings, frozen=True, kw_only=True):
             selected[camera] = named[found[0]]
         return selected
 
+    def views(self, images: Mapping[str, Array]) -> dict[str, Array]:
+        """Upright images as the policy takes them."""
+        return {name: image[:, ::-1] if self.mirrored else image for name, image in self.select(images).items()}
+
     def observe(self, images: Mapping[str, Array], state: Array, parts: Parts) -> Observation:
         """A robot's upright images, and its state of `parts`, as the policy takes them."""
-        images = {name: image[:, ::-1] if self.mirrored else image for name, image in self.select(images).items()}
-        return Observation(images=images, state=vectors.convert(state, parts, self.state))
+        return Observation(images=self.views(images), state=vectors.convert(state, parts, self.state))
 
     def orient(self, command: Command) -> Command:
         """Points in the upright agent view as points in the policy's, or the other way."""
@@ -93,8 +96,9 @@ class Embodiment(Settings, frozen=True, kw_only=True):
 
 
 def load(name: str | Path) -> Embodiment:
-    """One that ships with twoam, or a TOML file. With `base = "NAME"`, a file changes a shipped one."""
-    tables = read_toml(Path(name).expanduser() if Path(name).expanduser().is_file() else _shipped(str(name)))
+    """One that ships with twoam, or a TOML or JSON file. With `base = "NAME"`, a file changes a shipped one."""
+    path = Path(name).expanduser() if Path(name).expanduser().is_file() else _shipped(str(name))
+    tables = read_json(path) if path.suffix.lower() == ".json" else read_toml(path)
     if "base" in tables:
         tables = _over(read_toml(_shipped(str(tables.pop("base")))), tables)
     embodiment = convert(tables, Embodiment, str(name))

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from twoam.cli import say
 from twoam.config import convert, read_json
+from twoam.embodiment import Embodiment
 from twoam.errors import InputError
 from twoam.spec import Count, Stats
+from twoam_model.lerobot import embodiment_record
 from twoam_model.lerobot.statistics import ACTION, STATE, stats
 from twoam_model.weights import Source, read_file
 
@@ -154,6 +156,18 @@ class Folder(Generic[Config]):
         if absent := [_short(key) for key in features if key not in fed and "empty_camera" not in key]:
             say(f"Leaving out {', '.join(absent)}: the rename_map and the data set's statistics have no such camera.")
         return [_short(sources.get(key, key)) for key in fed]
+
+    def embodiment(self, given: Embodiment | None) -> Embodiment | None:
+        """`given`, or else that of the data set, if twoam wrote it."""
+        tensors = self._tensors(_NORMALIZE)
+        if given is not None:
+            if any(name.startswith(embodiment_record.KEY) for name in tensors):
+                say("--embodiment replaces the one that this policy has from its data set, with its wording of hints.")
+            return given
+        try:
+            return embodiment_record.from_statistics(tensors)
+        except InputError as error:
+            raise InputError(f"{self.path}: {error}") from None
 
     def tokenizer(self) -> str:
         """The folder that it was saved in, or else its name."""

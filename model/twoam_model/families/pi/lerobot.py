@@ -58,7 +58,7 @@ def load(path: Path, policy_type: str, source: Source, options: Options) -> Cont
         action=action,
         relative=folder.relative(len(action.offset)),
     )
-    spec = embodied(spec, options.embodiment)
+    spec = embodied(spec, folder.embodiment(options.embodiment))
     return Contents(config, spec, prompts.read_tokenizer(options.tokenizer or folder.tokenizer()), weights)
 
 

@@ -92,7 +92,7 @@ def load(path: Path, source: Source, options: Options) -> Contents:
         action=action,
         relative=folder.relative(len(action.offset)),
     )
-    return Contents(config, embodied(spec, options.embodiment), vocabulary, _take(source, config))
+    return Contents(config, embodied(spec, folder.embodiment(options.embodiment)), vocabulary, _take(source, config))
 
 
 def _backbone(name: str) -> _Backbone:
