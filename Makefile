@@ -6,7 +6,7 @@ RENDERING := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglib2.0-0
 TEST_TOOLS := chromium iproute2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: demo paper test lint test-franka test-so101 test-libero test-vla-eval test-install test-network test-agent test-vlm test-lerobot test-families test-fine-tuning test-smolvla test-quantiser test-protections fuzz soak bench
+.PHONY: demo paper test lint test-franka test-so101 test-libero test-vla-eval test-install test-network test-agent test-vlm test-lerobot test-families test-fine-tuning test-smolvla test-quantiser test-calibration test-protections fuzz soak bench
 
 demo: .venv/.demo
 	$(BIN)/twoam-export --ckpt starter --out out/starter.twoam
@@ -78,6 +78,9 @@ test-smolvla: .cache/lerobot-0.7.1
 test-quantiser: .venv/.dev
 	$(PYTEST) -m slow -s tests/export/test_quantiser.py
 
+test-calibration: .venv/.dev
+	$(PYTEST) -m slow -s tests/calibration
+
 test-protections: .venv/.dev
 	$(PYTEST) -m slow tests/protections
 	OMP_NUM_THREADS=1 $(BIN)/python tests/protections/run.py
@@ -102,7 +105,7 @@ bench: .venv/.dev
 
 .venv/.dev: .venv/.demo
 	scripts/apt-install $(TEST_TOOLS)
-	$(PIP) --editable ".[cpu,train,sim,franka,dev]"
+	$(PIP) --editable ".[cpu,train,sim,franka,calibrate,dev]"
 	$(PIP) --no-deps openpi-client # It asks for numpy 1, and runs on 2.
 	touch $@
 

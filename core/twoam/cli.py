@@ -27,6 +27,7 @@ EXTRA_OF_MODULE = {
     **dict.fromkeys(["accelerate", "h5py", "pyarrow", "tensorboard"], "train"),
     **dict.fromkeys(["libero", "robosuite", "mujoco"], "sim"),
     **dict.fromkeys(["franky", "pyrealsense2"], "franka"),
+    **dict.fromkeys(["cv2", "scipy"], "calibrate"),
     "av": "viz",
 }
 

@@ -3,6 +3,7 @@
 import threading
 import time
 
+import numpy as np
 import pytest
 
 from support.cameras import marker_image, quarters, wait_until
@@ -13,8 +14,8 @@ pytestmark = pytest.mark.franka
 
 
 class SoftwareCamera:
-    def __init__(self, rs, serial, image):
-        self.rs, self.image = rs, image
+    def __init__(self, rs, serial, image, lens=None):
+        self.rs, self.image, self.lens = rs, image, lens
         self.age_s, self.domain, self.sending = 0.0, rs.timestamp_domain.global_time, True
         self.device = rs.software_device()
         self.device.register_info(rs.camera_info.serial_number, serial)
@@ -29,6 +30,8 @@ class SoftwareCamera:
         stream = self.rs.video_stream()
         stream.type, stream.fmt, stream.bpp, stream.uid = self.rs.stream.color, pixel_format, 3, int(pixel_format)
         stream.width, stream.height, stream.fps = 64, 48, 30
+        if self.lens is not None:
+            stream.intrinsics = self.lens
         return self.sensor.add_video_stream(stream).as_video_stream_profile()
 
     def run(self):
@@ -49,7 +52,10 @@ def devices(monkeypatch):
     import pyrealsense2 as rs
 
     images = {"111": marker_image()[::-1].copy(), "222": marker_image()}
-    devices = {serial: SoftwareCamera(rs, serial, image) for serial, image in images.items()}
+    lens = rs.intrinsics()
+    lens.width, lens.height, lens.fx, lens.fy, lens.ppx, lens.ppy = 64, 48, 38.5, 38.4, 32.6, 24.3
+    lens.model, lens.coeffs = rs.distortion.inverse_brown_conrady, [-0.055, 0.066, -0.0007, 0.0009, -0.021]
+    devices = {serial: SoftwareCamera(rs, serial, image, {"222": lens}.get(serial)) for serial, image in images.items()}
     # A context does not list the software devices that are added to it.
     monkeypatch.setattr(rs.context, "query_devices", lambda _: [camera.device for camera in devices.values()])
     yield devices
@@ -98,6 +104,16 @@ def test_a_silent_camera_is_released_and_opened_again(devices):
     device.sending = True
     wait_until(lambda: time.monotonic() - camera.captured_s < 0.2)
     camera.close()
+
+
+def test_the_factory_lens_projects_as_librealsense_does(devices):
+    bare, known = open_camera(serial="111"), open_camera(serial="222")
+    bare.close()
+    known.close()
+    assert bare.optics().lens is None and bare.optics().sensor != known.optics().sensor
+    for point in np.random.default_rng(0).uniform([-0.8, -0.6, 1], [0.8, 0.6, 1], (50, 3)):
+        expected = devices["222"].rs.rs2_project_point_to_pixel(devices["222"].lens, point.tolist())
+        assert known.optics().lens.pixels_of(point) - 0.5 == pytest.approx(expected, abs=0.005)
 
 
 def test_mistakes_list_the_choices(devices):

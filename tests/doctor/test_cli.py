@@ -12,6 +12,7 @@ from support.cameras import marker_image, quarters, write_video
 from support.vlm import MockVlm, Raw
 from twoam.config import convert
 from twoam_agent.options import VlmOptions
+from twoam_runtime.cameras import CALIBRATION_KEY
 from twoam_runtime.cameras.usb import UsbSettings
 from twoam_runtime.cli.doctor import main
 from twoam_runtime.control.limits import Limits
@@ -66,6 +67,7 @@ def test_every_commented_key_of_the_starter_is_real_and_the_limits_are_the_defau
     path.write_text(text.replace('address = ""', 'address = "127.0.0.1"').replace("\nbundle =", "\n# bundle ="))
     loaded = config.load(path)
     assert convert(loaded.robot_options, FrankaSettings, "").simulator
+    assert loaded.cameras["agent_view"].pop(CALIBRATION_KEY)
     assert convert({k: v for k, v in loaded.cameras["agent_view"].items() if k != "kind"}, UsbSettings, "").crop
     assert convert(loaded.agent.options, VlmOptions, "") == VlmOptions() and loaded.agent.options
     assert asdict(loaded.limits_over(Limits())) == asdict(Limits()) and loaded.limits

@@ -19,6 +19,26 @@ JOINTS = f"{RUNTIME}control/limiters/joints.py"
 TRAIN = "train/twoam_train/"
 
 FAULTS = {
+    "a wrong calibration puts every label in the wrong place": [
+        Removal(
+            f"{RUNTIME}cameras/optics.py",
+            "if stored.sensor != now:",
+            "if False:",
+            "calibration/test_command.py::test_a_recording_calibrates_and_only_its_own_camera_and_mode_may_use_the_file",
+        ),
+        Removal(
+            f"{RUNTIME}calibration/capture.py",
+            "first.hand_s + STILL_S <= moment.picture_s <= moment.hand_s + AHEAD_S",
+            "True",
+            "calibration/test_command.py::test_a_pose_is_taken_once_and_only_when_its_picture_is_known_to_show_it",
+        ),
+        Removal(
+            f"{RUNTIME}calibration/judge.py",
+            "not (self.doubt_m <= MAX_DOUBT_M and self.doubt_deg <= MAX_DOUBT_DEG)",
+            "False",
+            "calibration/test_fit.py::test_poses_that_agree_perfectly_and_leave_the_lens_open_are_refused",
+        ),
+    ],
     "the gripper acts before a slowed arm has arrived": [
         Removal(
             GUARD,

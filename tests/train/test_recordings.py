@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from support.demos import OVERHEAD
 from support.rig import Rig, Says
 from twoam import Command
 from twoam.errors import InputError
@@ -12,10 +13,11 @@ from twoam_runtime.recording.writer import RecordingWriter
 PICK = Command("pick up the cup", grasp=(100, 200))
 
 
-def record(path, script, shadow=False, **rig_options):
+def record(path, script, shadow=False, calibration=None, **rig_options):
     """Run the real loop and recorder. `script(rig)` drives the run."""
     rig = Rig(agent=Says(PICK), gain=0.5, **rig_options)
-    recorder = Recorder(RecordingWriter(path, Header(rules=rig.rules, started_ns=0, shadow=shadow)), view_hz=0)
+    header = Header(rules=rig.rules, started_ns=0, shadow=shadow, calibration=calibration)
+    recorder = Recorder(RecordingWriter(path, header), view_hz=0)
     rig.watchers.append(recorder)
     script(rig)
     recorder.close()
@@ -39,6 +41,13 @@ def test_a_recording_teaches_what_the_policy_saw_was_told_and_did(read, tmp_path
         (seen,) = (seen for seen, *_ in rig.policy.requests if (seen.agent_view == agent_view).all())
         assert (seen.wrist_view == wrist_view).all() and seen.state == pytest.approx(found.state[step])
         assert (found.labels.subtasks[step], tuple(found.labels.grasp[step])) == (PICK.subtask, PICK.grasp)
+
+
+def test_a_recordings_own_calibration_places_the_hand(read, tmp_path):
+    record(tmp_path / "run.mcap", lambda rig: rig.run(120), calibration=OVERHEAD)
+    (found,) = read(tmp_path, format="recording")
+    y, z = found.state[-1, 1:3]
+    assert found.labels.hand[-1] == pytest.approx([500, 500 - 1000 * y / (1 - z)]) and y > -0.35
 
 
 def test_holds_split_an_episode_and_what_led_to_a_fault_is_left_out(read, tmp_path, capsys):

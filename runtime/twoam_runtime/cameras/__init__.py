@@ -13,6 +13,8 @@ from twoam import plugins
 from twoam.errors import InputError, TwoamError
 from twoam.messages import Array
 
+CALIBRATION_KEY = "calibration"
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -35,7 +37,8 @@ class Camera(Protocol):
 
 def open_configured(name: str, table: Mapping[str, Any], now: Callable[[], float], moves_hardware: bool) -> Camera:
     """The camera that the config's `[cameras.<name>]` describes."""
-    kind, options = table["kind"].strip().lower(), {key: value for key, value in table.items() if key != "kind"}
+    kind = table["kind"].strip().lower()
+    options = {key: value for key, value in table.items() if key not in ("kind", CALIBRATION_KEY)}
     if kind == "video" and moves_hardware:
         raise InputError(f"[cameras.{name}] is a video file, which would drive a real arm blind. Add --shadow")
     try:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from twoam.calibration import OPENCV_OFFSET_PX, Lens
 from twoam.config import convert
 from twoam.errors import TwoamError
 from twoam_runtime.cameras.stream import SILENCE_S, Frames, SensorSettings, StreamCamera
@@ -31,6 +32,8 @@ def open_camera(options: Mapping[str, Any], now: Callable[[], float]) -> StreamC
 def _frames(settings: RealSenseSettings) -> Frames:
     context = rs.context()
     sensor, profile = _colour_stream(_device(context, settings.serial), settings)
+    if (lens := _lens(profile)) is not None:
+        yield lens
     newest = rs.frame_queue(1)
     with contextlib.ExitStack() as undo:
         sensor.open(profile)
@@ -40,6 +43,26 @@ def _frames(settings: RealSenseSettings) -> Frames:
         while True:
             frame = newest.wait_for_frame(int(SILENCE_S * 1000))
             yield np.array(frame.as_video_frame().get_data()), time.monotonic() - _age_s(frame)
+
+
+def _lens(profile: Any) -> Lens | None:
+    """The factory's calibration, if the mode has one in a model that twoam shares."""
+    try:
+        known = profile.as_video_stream_profile().get_intrinsics()
+    except RuntimeError:
+        return None
+    # librealsense projects forwards with the inverse model's coefficients too. It and the modified model differ from
+    # OpenCV's only by products of a radial and a tangential term.
+    models = rs.distortion
+    bends = known.model in (models.brown_conrady, models.modified_brown_conrady, models.inverse_brown_conrady)
+    if not (known.fx > 0 and (bends or known.model == models.none)):
+        return None
+    return Lens(
+        size_px=(known.width, known.height),
+        focal_px=(known.fx, known.fy),
+        centre_px=(known.ppx + OPENCV_OFFSET_PX, known.ppy + OPENCV_OFFSET_PX),
+        distortion=tuple(known.coeffs) if bends else (),
+    )
 
 
 def _age_s(frame: Any) -> float:

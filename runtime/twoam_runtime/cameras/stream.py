@@ -10,11 +10,13 @@ from typing import Annotated, Literal, NamedTuple, TypeAlias
 import numpy as np
 from msgspec import Meta
 
+from twoam.calibration import Lens
 from twoam.config import Settings
 from twoam.errors import InputError, TwoamError
 from twoam.messages import Array, check_image
 from twoam.spec import Side
 from twoam_runtime.cameras import Frame
+from twoam_runtime.cameras.optics import Optics, Sensor, fingerprint
 
 FIRST_FRAME_TIMEOUT_S = 10.0
 SILENCE_S = 2.0
@@ -29,8 +31,11 @@ class BadFrame(NamedTuple):
     problem: str
 
 
-Frames: TypeAlias = Generator[tuple[Array, float] | BadFrame, None, None]
-"""RGB images that the source will not write to again, each with its capture time on `time.monotonic`."""
+Frames: TypeAlias = Generator[tuple[Array, float] | BadFrame | Lens, None, None]
+"""RGB images that the source will not write to again, each with its capture time on `time.monotonic`.
+
+A source that knows its lens yields that first.
+"""
 
 Offset = Annotated[int, Meta(ge=0)]
 
@@ -66,6 +71,8 @@ class StreamCamera:
 
     def __init__(self, name: str, source: Callable[[], Frames], view: ViewSettings, now: Callable[[], float]) -> None:
         self._source, self._view, self._now = source, view, now
+        self._name, self._size_px = name, (0, 0)
+        self._lens: Lens | None = None
         self._frame: Frame | None = None
         self._problem = f"no frame came in {FIRST_FRAME_TIMEOUT_S:.0f} s"
         self._tried, self._closing = threading.Event(), threading.Event()
@@ -82,6 +89,12 @@ class StreamCamera:
 
     def latest(self) -> Frame | None:
         return self._frame
+
+    def optics(self) -> Optics:
+        view = self._view
+        fps = view.fps if isinstance(view, SensorSettings) else None
+        sensor = Sensor(fingerprint=fingerprint(self._name), size_px=self._size_px, fps=fps)
+        return Optics(sensor=sensor, rotate_deg=view.rotate_deg, crop=view.crop, lens=self._lens)
 
     def close(self) -> None:
         self._closing.set()
@@ -102,6 +115,9 @@ class StreamCamera:
         newest_s, give_up_s = -math.inf, math.inf
         with contextlib.closing(self._source()) as frames:
             for frame in frames:
+                if isinstance(frame, Lens):
+                    self._lens = frame
+                    continue
                 arrived_s = time.monotonic()
                 frame = frame if isinstance(frame, BadFrame) else _misdated(frame[1], newest_s, arrived_s) or frame
                 if isinstance(frame, BadFrame):
@@ -111,7 +127,8 @@ class StreamCamera:
                 else:
                     newest_s, give_up_s = min(frame[1], arrived_s), math.inf
                     time_s = self._now() - (time.monotonic() - newest_s)
-                    self._frame = Frame(upright(frame[0], self._view), time_s)
+                    image, self._size_px = upright(frame[0], self._view), (frame[0].shape[1], frame[0].shape[0])
+                    self._frame = Frame(image, time_s)
                     self._tried.set()
                 if self._closing.is_set():
                     return

@@ -20,6 +20,7 @@ from twoam.files import atomic
 from twoam.messages import Array, Observation
 from twoam.wire.address import Address
 from twoam_runtime.cameras import open_configured
+from twoam_runtime.cameras.optics import configured_calibration, optics_of
 from twoam_runtime.control.guard import Guard
 from twoam_runtime.control.limits import Limits
 from twoam_runtime.doctor.verdict import Verdict
@@ -85,6 +86,7 @@ class Rig:
             return Verdict("FAIL", f"the config has no [cameras.{name}]. docs/cameras.md shows how to add it")
         table, real = self._config.cameras[name], self._info is not None and not self._info.simulated
         with closing(open_configured(name, table, time.monotonic, real)) as camera:
+            configured_calibration(name, table, optics_of(camera, table))
             times_s, oldest_s, end_s = set(), 0.0, time.monotonic() + WATCH_S
             while time.monotonic() < end_s:
                 if (frame := camera.latest()) is None:

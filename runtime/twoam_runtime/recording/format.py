@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from twoam.calibration import Calibration
 from twoam.config import Settings
 from twoam.messages import Array, Message
 from twoam.trials import Driver
+from twoam_runtime.cameras.optics import Optics
 from twoam_runtime.control import Rules, State
 from twoam_runtime.control.signals import Record
 from twoam_runtime.recording import version_1
@@ -39,6 +41,9 @@ class Header(Settings, frozen=True, kw_only=True):
     shadow: bool = False
     """The targets were computed, and never sent."""
     config: dict[str, Any] = msgspec.field(default_factory=dict)
+    optics: Optics | None = None
+    calibration: Calibration | None = None
+    """Both are the agent view's, and hold no name, path or serial number."""
 
 
 class Step(Message, frozen=True):

@@ -19,6 +19,7 @@ from twoam.errors import InputError
 from twoam.messages import Command, check_text
 from twoam.spec import Contract
 from twoam_runtime.cameras import Camera, open_configured
+from twoam_runtime.cameras.optics import describe_view
 from twoam_runtime.clock import Clock, SimulatedClock, WallClock
 from twoam_runtime.control import Rules
 from twoam_runtime.control.metrics import Metrics
@@ -104,6 +105,7 @@ class Runner:
         own = cameras_of(robot) if isinstance(robot, Sighted) else {}
         cameras = policy.contract.select(configured or own, "[cameras]" if configured else robot.info.name)
         check_cameras(policy.contract, configured or own, config.cameras)
+        optics, calibration = describe_view(cameras[rules.contract.cameras[0]], configured, config.cameras)
         log(f"{robot.info.name}, {'in lockstep' if rules.pacing.lockstep else 'in real time'}; {policy.description}")
         for notice in self._notices(rules):
             log(f"notice: {notice}")
@@ -123,6 +125,8 @@ class Runner:
             bundle_hash=policy.bundle_hash,
             shadow=options.shadow,
             config=msgspec.to_builtins(config),
+            optics=optics,
+            calibration=calibration,
         )
         console = processes.connect_console(rules, instruction, 1 / (VIEW_HZ if world is None else RENDERED_CONSOLE_HZ))
         recorders = self._open_recorders(header, world is not None, stack)

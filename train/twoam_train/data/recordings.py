@@ -85,7 +85,7 @@ def _read_file(path: Path, settings: RecordingSet, policy: Embodiment, skips: Sk
                         np.array(targets),
                         _RecordedViews(path, places),
                         view_steps=np.array(list(places)),
-                        camera=settings.camera,
+                        camera=settings.camera or header.calibration,
                         commands=commands,
                         body=header.rules.body,
                     )

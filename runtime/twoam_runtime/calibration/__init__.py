@@ -1,0 +1,1 @@
+"""Finding the agent camera from poses of the arm. Nothing here moves it."""
