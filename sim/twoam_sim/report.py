@@ -1,6 +1,5 @@
 """An evaluation's figures, as JSON and as a table."""
 
-import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -9,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from twoam.rates import interval
 from twoam_sim.agents import caveats
 from twoam_sim.evaluate import FORMAT, Conditions, Outcome
 from twoam_sim.robot import LiberoOptions
@@ -20,14 +20,6 @@ PAPER = {
     "π0 reproduction": {"strict": 0.1225, "relaxed": 0.3742, "completion": 0.7079},
 }
 """Over all ten tasks, with a 4B Action Model."""
-Z_95 = 1.959964
-
-
-def interval(mean: float, count: int) -> tuple[float, float]:
-    """Wilson's 95% interval. For completion it is conservative: no fraction varies more than a 0 or a 1 does."""
-    weight = Z_95**2 / count
-    middle, half = mean + weight / 2, math.sqrt(weight * mean * (1 - mean) + weight**2 / 4)
-    return max(0.0, (middle - half) / (1 + weight)), min(1.0, (middle + half) / (1 + weight))
 
 
 def summarise(conditions: Conditions, outcomes: Sequence[Outcome], expected: int) -> dict[str, Any]:

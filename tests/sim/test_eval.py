@@ -10,9 +10,10 @@ from scipy.stats import binomtest
 from support import vla
 from support.stranger import stranger
 from support.vlm import MockVlm
+from twoam.rates import interval
 from twoam_sim.cli import main
 from twoam_sim.evaluate import Conditions, Outcome, Results
-from twoam_sim.report import interval, summarise
+from twoam_sim.report import summarise
 from twoam_sim.scoring import Score
 
 
