@@ -56,8 +56,8 @@ class LocalAgent(LedgerAgent):
     def __init__(self, options: LedgerOptions, eyes: Looking, caveat: str | None) -> None:
         super().__init__(options, caveat)
         self._eyes = eyes
-        if options.plan is not None or options.instruction:
-            self._given_plan(options.instruction or "")  # A mistake shows now, and not once the robot is ready.
+        if (task := options.instruction or options.first_task) or options.plan is not None:
+            self._given_plan(task or "")  # A mistake shows now, and not once the robot is ready.
 
     def _given_plan(self, instruction: str) -> Plan:
         plan = self._plan or shipped_plan(instruction)

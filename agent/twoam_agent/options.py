@@ -29,6 +29,8 @@ _OWN_FIELDS = {
 class LedgerOptions(Settings, frozen=True, kw_only=True):
     instruction: str | None = None
     """Replaces the runtime's."""
+    first_task: str | None = None
+    """What the runtime will send first. It is only checked, so that the operator can set another."""
     plan: str | None = None
     """A TOML file."""
     hints: bool = True

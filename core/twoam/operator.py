@@ -4,23 +4,46 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Literal
 
+from twoam.errors import InputError
 from twoam.messages import Array, Command, Message
 from twoam.steering import Count, Repetitions
-from twoam.trials import Mark, NextTask
+from twoam.trials import Driver, Mark, NextTask, Trial
 from twoam.wire.address import free_port
 
 TOKEN_VARIABLE = "TWOAM_CONSOLE_TOKEN"
 
-Button = Literal["hold", "resume", "clear", "reset", "home", "start"]
+Button = Literal["hold", "resume", "clear", "reset", "home", "start", "open", "close", "hand_back"]
 """`resume` also arms a run that started held. `clear` clears a latched fault, and `reset` also starts a new episode.
 
-`start` begins the next trial: it resets, if this episode has had one, and resumes.
+`start` begins the next trial: it resets, if this episode has had one, and resumes. `open` and `close` work the gripper,
+and `hand_back` returns the arm to the policy.
 """
 Press = Button | Mark | NextTask
 Override = Command | Literal["wait"]
 """`wait` follows a command that has been carried out: the arm is still the operator's, and has nothing to do."""
 Mode = Literal["moving", "waiting", "held", "done", "ended", "fault"]
 """`waiting` ends by itself. `held`, `fault` and `ended`, which is a simulator's horizon, wait for the operator."""
+Twist = tuple[float, float, float, float, float, float]
+"""Along, then about, the operator's forward, left and up. Each is a share of the full speed, from -1 to 1."""
+CENTRED: Twist = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+MAX_DEVICE_CHARS = 60
+
+
+class Jog(Message, frozen=True, tag="jog"):
+    """One reading of an input device."""
+
+    device: str
+    """No two have the same name."""
+    enabled: bool = False
+    """Its dead-man's control is held."""
+    twist: Twist = CENTRED
+    age_s: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.device) <= MAX_DEVICE_CHARS:
+            raise InputError(f"a device's name has 1 to {MAX_DEVICE_CHARS} characters")
+        if not all(-1 <= value <= 1 for value in self.twist):
+            raise InputError(f"each axis of an input device runs from -1 to 1, and these are {self.twist}")
 
 
 class LogLine(Message, frozen=True):
@@ -64,6 +87,20 @@ class Status(Message, frozen=True, tag=True):
     """The Agent's, or the operator's correction until the Agent has taken it. None if there is nothing to correct."""
     asked: bool = False
     """The Agent waits for the operator, who answers by resuming."""
+    trial: Trial | None = None
+    next_task: str = ""
+    score: str = ""
+    saving: str = ""
+    """What has become of the last mark."""
+    driver: Driver | None = None
+    control: Literal["policy", "taken_over", "teaching", "guiding"] = "policy"
+    """Who has the arm, whether or not it moves."""
+    grip: float | None = None
+    """What the first gripper was last told, which tells a grasp on a wide object from an open hand."""
+
+
+class Poll(Message, frozen=True, tag=True):
+    """Asks for the operator's input between two statuses, which come too seldom to steer an arm by."""
 
 
 class OperatorInput(Message, frozen=True, tag=True):
@@ -77,6 +114,8 @@ class OperatorInput(Message, frozen=True, tag=True):
     """Why an override has ended without being handed back. It is sent once, and holds the arm."""
     watching: bool = False
     """A tab is open."""
+    jogs: tuple[Jog, ...] = ()
+    """The newest reading of each input device."""
 
 
 @dataclass(frozen=True)

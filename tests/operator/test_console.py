@@ -14,8 +14,9 @@ from msgspec.structs import replace
 
 from support.browser import click_point, console_page
 from twoam import Command, TwoamError
-from twoam.operator import ConsoleAccess, LogLine, OperatorInput, Status
+from twoam.operator import ConsoleAccess, Jog, LogLine, OperatorInput, Poll, Status
 from twoam.steering import Count
+from twoam.trials import Mark
 from twoam.wire import Client, WireError
 from twoam_runtime.operator.console.relay import Relay
 from twoam_runtime.operator.console.web import PageServer
@@ -60,6 +61,17 @@ def test_presses_arrive_once_and_in_order(relay):
     relay.press("reset")
     relay.press("resume")
     assert [relay.exchange(STATUS).buttons for _ in range(2)] == [("reset", "resume"), ()]
+
+
+def test_a_reading_has_its_true_age_and_a_late_mark_is_kept_where_a_late_opening_is_not(relay, web, clock):
+    jog = {"type": "jog", "device": "pad", "enabled": True, "twist": [1, 0, 0, 0, 0, 0], "age_s": -9}
+    for body in (jog, {"type": "press", "button": "open"}, {"type": "mark", "outcome": "success"}):
+        assert web.post("/input", json=body).status_code == 200
+    for change in ({"twist": [2, 0, 0, 0, 0, 0]}, {"twist": [0]}, {"device": ""}):
+        assert web.post("/input", json=jog | change).status_code == 400
+    clock.now = 2
+    heard = relay.exchange(Poll())
+    assert (heard.jogs, heard.buttons) == ((Jog("pad", True, (1, 0, 0, 0, 0, 0), 2),), (Mark("success"),))
 
 
 def test_only_a_hold_waits_for_a_runtime_that_is_gone(relay, clock):

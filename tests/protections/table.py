@@ -16,6 +16,7 @@ CORE, RUNTIME, AGENT = "core/twoam/", "runtime/twoam_runtime/", "agent/twoam_age
 GUARD, SCHEDULE, STEP = (f"{RUNTIME}control/{name}.py" for name in ("guard", "schedule", "step"))
 BUILD = f"{RUNTIME}engines/trt_build.py"
 JOINTS = f"{RUNTIME}control/limiters/joints.py"
+TELEOP = f"{RUNTIME}control/teleop.py"
 TRAIN = "train/twoam_train/"
 
 FAULTS = {
@@ -412,7 +413,7 @@ FAULTS = {
     "a camera is stretched": [
         Removal(
             f"{RUNTIME}run/runner.py",
-            "check_cameras(policy.contract, configured or own, config.cameras)",
+            "check_cameras(contract, named, config.cameras)",
             "pass",
             "run/test_aspect.py::test_the_run_and_the_doctor_refuse_a_camera_of_another_shape",
         ),
@@ -633,6 +634,108 @@ FAULTS = {
             'self._agent == "scripted" and isinstance',
             "isinstance",
             "agent/test_local.py::test_a_run_tells_only_the_scripted_agent_where_the_truth_is",
+        ),
+    ],
+    "an input device moves the arm when nobody means it to": [
+        Removal(
+            TELEOP,
+            "held = [jog for jog in fresh if jog.enabled]",
+            "held = [jog for jog in fresh if jog.enabled or any(jog.twist)]",
+            "control/test_teleop.py::test_nothing_moves_without_the_dead_mans_control",
+        ),
+        Removal(
+            TELEOP,
+            "jog.device != self.device and jog.device not in self.rested",
+            "False",
+            "control/test_teleop.py::test_a_device_that_was_never_seen_at_rest_moves_nothing",
+        ),
+        Removal(
+            TELEOP,
+            "if not may_move:",
+            "if False:",
+            "control/test_teleop.py::test_resuming_does_not_move_an_arm_whose_device_is_still_pushed",
+        ),
+        Removal(
+            TELEOP,
+            "if jog.age_s <= rules.teaching.input_age_s + rules.period_s",
+            "",
+            "control/test_teleop.py::test_a_lost_or_silent_device_holds_the_arm_and_the_policy_does_not_get_it_back",
+        ),
+        Removal(
+            TELEOP,
+            "now_s - self.changed_s > rules.teaching.stuck_s",
+            "False",
+            "control/test_teleop.py::test_a_stuck_key_stops_moving_the_arm_and_a_living_hand_goes_on",
+        ),
+        Removal(
+            TELEOP,
+            "if len(held) > 1:",
+            "if False:",
+            "control/test_teleop.py::test_two_inputs_at_once_stop_the_arm_and_neither_carries_on",
+        ),
+        Removal(
+            TELEOP,
+            "outward <= 0 or",
+            "True or",
+            "control/test_teleop.py::test_pushing_against_an_obstacle_is_no_fault_and_the_way_back_is_free",
+        ),
+        Removal(
+            f"{RUNTIME}operator/console_link.py",
+            "jog.age_s + time.monotonic() - self._jogs_s",
+            "jog.age_s",
+            "operator/test_console_link.py::test_a_console_that_hangs_does_not_keep_its_last_reading_alive",
+        ),
+        Removal(
+            f"{RUNTIME}operator/console/relay.py",
+            "replace(jog, age_s=now - at)",
+            "jog",
+            "operator/test_console.py::test_a_reading_has_its_true_age_and_a_late_mark_is_kept_where_a_late_opening_is_not",
+        ),
+    ],
+    "a take-over drops what the hand holds, or the policy returns unasked": [
+        Removal(
+            STEP,
+            "teleop.wanted(state.motion.target, ",
+            "teleop.wanted(rules.body.measured(self.inputs.state), ",
+            "control/test_teleop.py::test_taking_over_keeps_the_grip_and_only_handing_back_returns_the_arm",
+        ),
+        Removal(
+            TELEOP,
+            "        if not held:\n            return idle",
+            "        if not held:\n            return replace(idle, taken_over=False)",
+            "control/test_teleop.py::test_taking_over_keeps_the_grip_and_only_handing_back_returns_the_arm",
+        ),
+        Removal(
+            f"{RUNTIME}run/loop.py",
+            " or self.rules.guided):",
+            "):",
+            "control/test_teleop.py::test_a_guided_arm_is_sent_nothing_but_its_grip_and_may_be_anywhere",
+        ),
+    ],
+    "a trial is lost or misfiled": [
+        Removal(
+            f"{RUNTIME}operator/scoreboard.py",
+            "elif recorder is None or recorder.stopped is not None:",
+            "elif True:",
+            "operator/test_scoreboard.py::test_a_mark_is_confirmed_only_once_flushed_and_is_not_dropped_for_a_slow_disk",
+        ),
+        Removal(
+            f"{RUNTIME}recording/recorder.py",
+            " and not tick.record.outputs.marked",
+            "",
+            "operator/test_scoreboard.py::test_a_mark_is_confirmed_only_once_flushed_and_is_not_dropped_for_a_slow_disk",
+        ),
+        Removal(
+            f"{RUNTIME}control/trials.py",
+            "mark.number not in (None, last.number)",
+            "False",
+            "control/test_trials.py::test_a_late_mark_is_not_filed_under_the_next_trial",
+        ),
+        Removal(
+            f"{RUNTIME}recording/scores.py",
+            'text if is_plain else f"\'{text}"',
+            "text",
+            "recording/test_scores.py::test_the_table_has_every_trial_of_a_folder_once_and_no_cell_becomes_a_formula_or_a_date",
         ),
     ],
     "a crash corrupts the recording": [

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from twoam import Chunk, Command
-from twoam.operator import OperatorInput
+from twoam.operator import Jog, OperatorInput
 from twoam.spec import Contract
 from twoam.steering import Decision
 from twoam_runtime import Policy
@@ -59,6 +59,10 @@ class Arm:
 
     def stop(self):
         self.calls.append("stop")
+
+    def grip(self, closure):
+        self.calls.append(f"grip {closure:g}")
+        self.state = np.r_[self.state[:7], closure]
 
     def recover(self):
         self.calls.append("recover")
@@ -155,6 +159,7 @@ class Rig:
         self.clock, self.policy, self.agent = SimulatedClock(), policy or Scripted(), agent or Says()
         self.arm, self.cameras = Arm(self.clock.now, gain), (Camera(self.clock.now), Camera(self.clock.now))
         self.outages, self.override, self.records, self._input = {}, None, [], OperatorInput()
+        self.jogs = {"stick": Jog("stick")} if rules.get("has_policy") is False else {}
         self.rules = Rules(**{"contract": self.policy.contract, "limits": Limits(), "start_held": False} | rules)
         policy_worker, agent_worker = InlineWorker(self.clock, policy_s), InlineWorker(self.clock, agent_s)
         peers = Peers(self.policy, policy_worker, self.agent, agent_worker, lambda: dict(self.outages))
@@ -166,7 +171,17 @@ class Rig:
 
     def _operator(self):
         once, self._input = self._input, OperatorInput()
-        return replace(once, override=self.override)
+        return replace(once, override=self.override, jogs=tuple(self.jogs.values()))
+
+    def jog(self, x=0.0, y=0.0, z=0.0, rx=0.0, ry=0.0, rz=0.0, device="stick"):
+        """Hold a device's dead-man's control from now on. If need be, it is first seen at rest for one tick."""
+        if device not in (self.loop.state.teleop.device, *self.loop.state.teleop.rested):
+            self.let_go(device)
+            self.run()
+        self.jogs[device] = Jog(device, True, (x, y, z, rx, ry, rz))
+
+    def let_go(self, device="stick"):
+        self.jogs[device] = Jog(device)
 
     def run(self, ticks=1, press=(), corrected_count=None):
         """The outputs of the next `ticks`."""
@@ -184,6 +199,7 @@ def recording_to(path, rig, views_every=0):
     def write(tick):
         outputs = tick.record.outputs
         has_views = outputs.ask_policy is not None or (views_every and outputs.tick % views_every == 0)
+        has_views = has_views or outputs.driver not in (None, "policy")
         writer.write(Entry(Step(tick.record), tuple(tick.views.all().values()) if has_views else None))
         if outputs.tick % 2:
             writer.flush()

@@ -52,10 +52,31 @@ def _findings(
     return findings | {"replayed targets": f"{result.targets}{others}"}
 
 
+def _score(path: Path, csv: Path | None, other: Path | None) -> int:
+    from twoam_runtime.operator.display import printable
+    from twoam_runtime.recording import comparison, scores
+
+    if other is not None:
+        lines = comparison.compare(path, other)
+    else:
+        assert csv is not None
+        recorded = scores.read_trials(path)
+        scores.write_csv(csv, recorded)
+        trials = [trial for trials in recorded.values() for trial in trials]
+        lines = [f"{task or 'no task'}: {scores.score(own)}" for task, own in scores.by_task(trials).items()]
+        lines.append(f"all: {scores.score(trials)}")
+    print(*map(printable, lines), sep="\n")
+    return 0
+
+
 @command("twoam-replay")
 @click.argument("path", type=Path, default="recordings", metavar="[RECORDING]")
 @click.option("--video", type=Path, metavar="FILE", help="write an MP4 with the hints drawn")
 @click.option("--html", type=Path, metavar="FILE", help="write a report in one file")
+@click.option("--csv", type=Path, metavar="FILE", help="only write the trials as a table, those of a whole folder too")
+@click.option(
+    "--compare", type=Path, metavar="OTHER", help="only compare two sets of trials, or two twoam-eval reports"
+)
 @click.option(
     "--repair", type=Path, metavar="FILE", help="copy what is whole of a recording, with an index for viewers"
 )
@@ -68,6 +89,8 @@ def main(
     path: Path,
     video: Path | None,
     html: Path | None,
+    csv: Path | None,
+    compare: Path | None,
     repair: Path | None,
     bundle: str | None,
     address: str | None,
@@ -77,13 +100,18 @@ def main(
 ) -> int:
     """Summarise a recording, draw it, and play it through the control step or another bundle.
 
-    RECORDING is a file, or a folder for its newest one (default: recordings).
+    RECORDING is a file, or a folder for its newest one (default: recordings). --csv and --compare take all in a folder.
     """
     exclusive("--bundle", "--policy")
-    path = _newest(path)
-    for output in (video, html, repair):
+    for other in ("--video", "--html", "--repair", "--bundle", "--policy", "--tolerance-mm"):
+        exclusive("--csv", "--compare", other)
+    if not path.exists() or not (csv or compare):
+        path = _newest(path)
+    for output in (video, html, repair, csv):
         if output and output.exists() and (output.is_dir() or output.suffix == ".mcap" or output.samefile(path)):
             raise InputError(f"{output} exists, and a recording or a folder is never overwritten. Name another file")
+    if csv or compare:
+        return _score(path, csv, compare)
 
     from twoam.files import atomic
     from twoam_runtime import Policy

@@ -75,6 +75,10 @@ def _changes(settings: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any
 )
 @click.option("--real-time", is_flag=True, help="nothing waits, as on hardware")
 @click.option("--seconds", type=float, default=math.inf, metavar="S", help="end after this much of the robot's time")
+@click.option(
+    "--teach", is_flag=True, help="no policy: move the arm by SpaceMouse, gamepad or keyboard, in the console"
+)
+@click.option("--guide", is_flag=True, help="no policy: move the arm by hand, with the gripper on a key")
 @click.option("--shadow", is_flag=True, help="run everything, and send nothing to the robot")
 @click.option("--armed", is_flag=True, help="do not start held (simulated robots only)")
 @click.option("--video", type=Path, metavar="FILE", help="write an MP4 with the hints drawn")
@@ -85,6 +89,8 @@ def main(
     file: Path | None,
     settings: Sequence[str],
     seconds: float,
+    teach: bool,
+    guide: bool,
     shadow: bool,
     armed: bool,
     video: Path | None,
@@ -93,8 +99,21 @@ def main(
     """Drive a robot with a policy and an Agent, behind the guard."""
     exclusive("--bundle", "--policy")
     exclusive("--lockstep", "--real-time")
+    for other in (
+        "--bundle",
+        "--policy",
+        "--agent",
+        "--plan",
+        "--vlm",
+        "--lockstep",
+        "--say",
+        *(f"--{hint}" for hint in HINTS),
+    ):
+        exclusive("--teach", "--guide", other)
     relay = [f"--{name}={given[name]}" for name in ("say", *HINTS) if given[name] is not None]
     changes = _changes(settings, given)
+    if teach or guide:
+        changes["pacing.lockstep"] = False
     if relay and changes.keys() & {"agent.name", "agent.options.plan"}:
         raise InputError("--say and its points take the place of an Agent. Leave out --agent, --plan and --vlm")
     if not seconds > 0:
@@ -104,7 +123,7 @@ def main(
     from twoam_runtime.run import config
     from twoam_runtime.run.runner import Options, Runner
 
-    options = Options(relay, seconds, video, shadow, armed)
+    options = Options(relay, seconds, video, shadow, armed, teach="device" if teach else "hand" if guide else None)
     runner = Runner(config.for_run(file, changes, say), options)
     previous = signal.signal(signal.SIGHUP, lambda number, _: sys.exit(128 + number))  # The terminal was closed.
     try:

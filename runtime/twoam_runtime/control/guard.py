@@ -33,6 +33,10 @@ class Motion(Message, frozen=True):
     def goal(self) -> Array:
         return vectors.join([track.target if track.goal is None else track.goal for track in self.tracks])
 
+    @property
+    def is_at_rest(self) -> bool:
+        return not any(track.velocity.any() for track in self.tracks)
+
 
 class Followed(NamedTuple):
     motion: Motion
@@ -60,6 +64,16 @@ class Guard:
 
     def grips(self, motion: Motion) -> tuple[float, ...]:
         return tuple(motion.tracks[index].target.item() for index in self._grippers)
+
+    def gripping(self, motion: Motion, closure: float) -> Motion:
+        """With that as the first gripper's target."""
+        tracks, index = list(motion.tracks), self._grippers[0]
+        tracks[index] = GripperLimiter().at_rest(np.array([closure]))
+        return Motion(tuple(tracks))
+
+    @property
+    def has_gripper(self) -> bool:
+        return bool(self._grippers)
 
     def follow(self, motion: Motion, wanted: Array, waits: bool = True) -> Followed:
         """One tick towards `wanted`. If it `waits`, a gripper acts only once the arms are where that is meant."""

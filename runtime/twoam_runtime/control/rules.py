@@ -22,6 +22,20 @@ class Pacing(Settings, frozen=True, kw_only=True):
     """The shortest time between Agent rounds in real time."""
 
 
+class Teaching(Settings, frozen=True, kw_only=True):
+    """How an input device moves the arm. The guard's limits bind it too."""
+
+    speed_m_s: Annotated[float, Meta(gt=0, le=2)] = 0.1
+    rotation_rad_s: Annotated[float, Meta(gt=0, le=5)] = 0.5
+    """Both are those of an axis that is fully deflected."""
+    facing_deg: Annotated[float, Meta(ge=-360, le=360)] = 0.0
+    """The operator's forward, anticlockwise from the base frame's x as seen from above."""
+    input_age_s: Annotated[float, Meta(gt=0, le=5)] = 0.25
+    """A device that has been silent for this long is lost."""
+    stuck_s: Annotated[float, Meta(gt=0, le=60)] = 5.0
+    """How long a deflection may stay exactly the same."""
+
+
 class Rules(Settings, frozen=True, kw_only=True):
     contract: Contract
     limits: Limits
@@ -34,6 +48,13 @@ class Rules(Settings, frozen=True, kw_only=True):
     """True where a reset puts the whole scene back. A real hand keeps hold of what it has."""
     has_agent: bool = True
     """False where the operator gives every command."""
+    has_policy: bool = True
+    """False where the operator teaches."""
+    guided: bool = False
+    """The operator moves the arm by hand, so it is sent no targets."""
+    grips_alone: bool = False
+    """The robot can work its gripper while the arm is sent nothing."""
+    teaching: Teaching = Teaching()
     hints: bool = True
     """False is the paper's language-only ablation."""
     version: Literal[1, 2] = 2

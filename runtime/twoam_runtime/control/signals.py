@@ -3,7 +3,7 @@
 from typing import Literal
 
 from twoam.messages import Array, Chunk, Command, Message
-from twoam.operator import Mode, Override, Press
+from twoam.operator import Jog, Mode, Override, Press
 from twoam.steering import Decision
 from twoam.trials import Driver, Trial
 
@@ -42,6 +42,7 @@ class Inputs(Message, frozen=True, kw_only=True):
     operator_lost: str | None = None
     """Why an override has just ended without being handed back."""
     corrected_count: int | None = None
+    jogs: tuple[Jog, ...] = ()
 
 
 class Event(Message, frozen=True):
@@ -63,7 +64,7 @@ class Outputs(Message, frozen=True, kw_only=True):
     paused: bool = False
     """Lockstep only: no time passes, and the step wants to be called again for the same tick."""
     target: Array | None = None
-    """The guarded action. Without one the arm is stopped."""
+    """The guarded action. Without one the arm is stopped. For a guided arm it is where the arm is, and is not sent."""
     wanted: Array | None = None
     """The scheduled action as the robot would take it, before the guard."""
     limited: tuple[str, ...] = ()
@@ -77,6 +78,10 @@ class Outputs(Message, frozen=True, kw_only=True):
     events: tuple[Event, ...] = ()
     driver: Driver | None = None
     """Whose action `target` is. None while the arm waits, brakes for want of an action, or is stopped."""
+    manual: bool = False
+    """The arm is the operator's, who teaches or has taken over."""
+    grip: float | None = None
+    """A closure for the gripper alone, while the arm is stopped or guided. It comes once."""
     trial: Trial | None = None
     """The one that is running, or else the last."""
     marked: tuple[Trial, ...] = ()

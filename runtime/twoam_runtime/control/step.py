@@ -8,12 +8,13 @@ from msgspec.structs import replace
 
 from twoam.messages import Array, Command
 from twoam.operator import Button, Mode, Override
-from twoam.trials import Mark, NextTask, Trial
+from twoam.trials import Driver, Mark, NextTask, Trial
 from twoam_runtime.control import guard
 from twoam_runtime.control.rules import Rules
 from twoam_runtime.control.schedule import Schedule
 from twoam_runtime.control.signals import ChunkRequest, Event, Inputs, Outputs, Peer, Routine
 from twoam_runtime.control.steering import Steering, for_policy
+from twoam_runtime.control.teleop import GRIP_S, IDLE, Teleop
 from twoam_runtime.control.trials import Trials
 
 RETRY_S: dict[Peer, float] = {"policy": 0.25, "agent": 1.0}
@@ -52,6 +53,7 @@ class State(msgspec.Struct, kw_only=True):
     troubles: dict[Peer, Trouble] = {}
     told_about_hints: bool = False
     trials: Trials = Trials()
+    teleop: Teleop = Teleop()
 
 
 def start(rules: Rules) -> State:
@@ -70,6 +72,8 @@ class _Tick:
         self.events: list[Event] = []
         self.routines: list[Routine] = []
         self.marked: list[Trial] = []
+        self.closure: float | None = None
+        """What the operator has just asked of the gripper."""
 
     @property
     def episode(self) -> str:
@@ -84,13 +88,22 @@ class _Tick:
         return self.state.held or self.state.fault is not None or self.busy or self.ended
 
     @property
+    def manual(self) -> bool:
+        return self.state.teleop.taken_over or not self.rules.has_policy
+
+    @property
+    def overruled(self) -> bool:
+        return self.manual or self.inputs.override is not None
+
+    @property
     def ended(self) -> bool:
         """The operator's own commands know no horizon."""
-        return self.inputs.finished and self.rules.has_agent and not isinstance(self.inputs.override, Command)
+        is_operators = self.manual or isinstance(self.inputs.override, Command)
+        return self.inputs.finished and self.rules.has_agent and not is_operators
 
     def paces(self, peer: Peer) -> bool:
         """Whether the world waits for this peer. An operator who overrules the Agent may do so because it hangs."""
-        overruled = peer == "agent" and self.inputs.override is not None and self.rules.version > 1
+        overruled = peer == "agent" and self.overruled and self.rules.version > 1
         return self.rules.pacing.lockstep and not overruled
 
     def run(self) -> Outputs:
@@ -105,8 +118,15 @@ class _Tick:
                 self.mark(press)
             elif press == "start":
                 self.start_trial()
+            elif press == "hand_back":
+                self.hand_back()
+            elif press in ("open", "close"):
+                self.closure = float(press == "close")
             else:
                 self.press(press)
+        if lost := state.teleop.lost(inputs.jogs, rules):
+            state.held, state.held_for = True, lost
+            self.events.append(Event("hold", lost))
         self.receive()
         if inputs.corrected_count is not None:
             state.steering = state.steering.corrected(inputs.corrected_count, state.tick)
@@ -115,12 +135,13 @@ class _Tick:
             self.check_robot()
         if not self.stopped:
             state.trials = state.trials.begun(state.episode)
+        stale = guard.stale_sensor(inputs, rules.contract, rules.limits)
+        grip = self.hear_operator(may_move=not self.stopped and stale is None)
 
         if rules.version > 1:
             hand = None if self.stopped else rules.body.hand(inputs.state)
-            state.steering = state.steering.watching(hand, state.tick, inputs.override is not None)
+            state.steering = state.steering.watching(hand, state.tick, self.overruled)
         command = self.choose_command()
-        stale = guard.stale_sensor(inputs, rules.contract, rules.limits)
         obstacle = stale or inputs.outages.get("policy") or (command if isinstance(command, str) else None)
         too_old = state.schedule.remaining and inputs.now_s - state.schedule.observed_s > rules.limits.chunk_age_s
         if too_old:
@@ -133,7 +154,7 @@ class _Tick:
         ask_agent = not self.stopped and stale is None and self.ask_agent(obstacle is None)
         ask_policy = None if self.stopped or obstacle or isinstance(command, str) else self.ask_policy(command)
         paused = rules.pacing.lockstep and self.world_must_wait(obstacle is None)
-        wanted, limited = (None, ()) if paused else self.move()
+        wanted, limited = (None, ()) if paused else self.move_by_hand(stale) if self.manual else self.move()
         if self.stopped:
             state.motion = None
 
@@ -143,7 +164,7 @@ class _Tick:
         is_news = not paused or inputs.outages or self.stopped or inputs.override == "wait"  # Unlike a usual pause.
         if reason != state.reason and is_news:
             state.reason = reason
-            if mode in ("waiting", "done", "ended"):
+            if mode in ("waiting", "done", "ended") and reason != IDLE:
                 self.events.append(Event("hold", reason))
         outputs = Outputs(
             episode=self.episode,
@@ -151,7 +172,7 @@ class _Tick:
             mode=mode,
             reason=reason,
             paused=paused,
-            target=None if state.motion is None else state.motion.target,
+            target=wanted if rules.guided else None if state.motion is None else state.motion.target,
             wanted=wanted,
             limited=limited,
             starved=starved,
@@ -160,7 +181,9 @@ class _Tick:
             ask_agent=ask_agent,
             routines=tuple(self.routines),
             events=tuple(self.events),
-            driver=None if wanted is None else "policy",
+            driver=None if wanted is None else self.driver(),
+            manual=self.manual,
+            grip=grip,
             trial=state.trials.last,
             marked=tuple(self.marked),
         )
@@ -184,6 +207,8 @@ class _Tick:
             state.held = button != "resume"
         if button == "resume":
             state.steering = state.steering.resumed()
+            if state.trials.episode == state.episode and state.trials.running is None:
+                self.events.append(Event("notice", "the trial has ended, so this is part of none. Start the next"))
         if button == "reset":
             self.next_episode()
         if button in ("clear", "reset", "home"):
@@ -193,6 +218,7 @@ class _Tick:
         state = self.state
         state.episode += 1
         state.steering, state.trials = state.steering.for_next_episode(), state.trials.ended()
+        state.teleop = replace(state.teleop, taken_over=False)
         if self.rules.reset_opens_gripper:
             state.grips = None
 
@@ -204,6 +230,7 @@ class _Tick:
         if (running := state.trials.running) is not None:
             self.events.append(Event("notice", f"mark or discard trial {running.number} before starting the next"))
             return
+        state.teleop = replace(state.teleop, taken_over=False)
         if state.trials.episode == state.episode:
             self.next_episode()
             self.routines.append("reset")
@@ -221,6 +248,50 @@ class _Tick:
         elif trials.last is not None:
             state.trials = trials
             self.marked.append(trials.last)
+
+    def hand_back(self) -> None:
+        if not (self.rules.has_policy and self.state.teleop.taken_over):
+            self.events.append(Event("notice", "the arm was not taken from a policy, so there is nothing to hand back"))
+        elif self.state.teleop.device is not None or self.state.teleop.refusal is not None:
+            self.events.append(Event("notice", "let go of the dead-man's control before handing back"))
+        else:
+            self.state.teleop = Teleop(rested=self.state.teleop.rested)
+            self.events.append(Event("operator", "handed back"))
+
+    def hear_operator(self, may_move: bool) -> float | None:
+        """Their device and their gripper buttons. The result is a closure for the gripper alone."""
+        rules, state, was_manual = self.rules, self.state, self.manual
+        if not rules.guided:
+            state.teleop = state.teleop.heard(self.inputs.jogs, self.inputs.now_s, may_move, rules)
+        grip = None if self.closure is None else self.work_gripper(self.closure)
+        if self.manual and not was_manual:
+            self.events.append(Event("operator", "took over"))
+        teleop = state.teleop
+        brakes = teleop.driving and state.motion is not None and not state.motion.is_at_rest
+        driving = may_move and (teleop.device is not None or teleop.grip_ticks > 0 or brakes)
+        if driving or teleop.driving:
+            state.teleop = replace(teleop, driving=driving, grip_ticks=teleop.grip_ticks * driving)
+        return grip
+
+    def work_gripper(self, closure: float) -> float | None:
+        """Opening works in a hold and in a fault too: the fingers may be what has to let go."""
+        rules, state, verb = self.rules, self.state, "close" if closure else "open"
+        motion = None if self.stopped else state.motion
+        if not self.guard.has_gripper:
+            self.events.append(Event("notice", f"this run has no gripper to {verb}"))
+        elif closure and state.fault is not None:
+            self.events.append(Event("notice", "close is refused until the fault is cleared"))
+        elif motion is None and not rules.grips_alone:
+            self.events.append(Event("notice", f"this robot can {verb} its gripper only while the arm is armed"))
+        else:
+            self.events.append(Event("operator", verb))
+            state.grips = (closure, *(state.grips or ())[1:])
+            if motion is None:
+                return closure
+            state.motion = self.guard.gripping(motion, closure)
+            # Left in charge, the policy would undo it on this very tick.
+            state.teleop = replace(state.teleop, taken_over=True, grip_ticks=math.ceil(GRIP_S / rules.period_s))
+        return None
 
     def latch(self, fault: str | None) -> None:
         if fault is not None and self.state.fault is None:
@@ -271,7 +342,7 @@ class _Tick:
         if state.motion is not None and (gap_s := inputs.now_s - state.time_s) > limits.tick_gap_s:
             self.latch(f"the control loop stalled for {gap_s:.2f} s")
         self.latch(self.guard.reading_fault(inputs))
-        if self.stopped or not guard.is_fresh(inputs.state_s, inputs.now_s, limits.state_age_s):
+        if self.stopped or self.rules.guided or not guard.is_fresh(inputs.state_s, inputs.now_s, limits.state_age_s):
             return
         if state.motion is None:
             state.motion = self.guard.at_rest(inputs.state, state.grips)
@@ -279,6 +350,8 @@ class _Tick:
 
     def choose_command(self) -> Command | str:
         rules, state, inputs = self.rules, self.state, self.inputs
+        if self.manual:
+            return state.teleop.refusal or IDLE
         if inputs.override == "wait":
             return "the operator's pick and place has ended"
         given = inputs.override or state.steering.in_force(inputs.now_s, rules)
@@ -318,6 +391,8 @@ class _Tick:
 
     def world_must_wait(self, has_work: bool) -> bool:
         state = self.state
+        if self.manual:
+            return not state.teleop.driving
         asking = state.schedule.pending is not None or (state.steering.pending is not None and self.paces("agent"))
         idle = self.stopped or self.inputs.override == "wait" or any(map(self.paces, self.inputs.outages))
         return idle or asking or (has_work and state.schedule.remaining == 0)
@@ -333,6 +408,26 @@ class _Tick:
         state.motion, limited, reached = self.guard.follow(state.motion, wanted, waits=rules.version > 1)
         state.schedule, state.grips = state.schedule.played(reached), self.guard.grips(state.motion)
         return wanted, limited
+
+    def move_by_hand(self, stale: str | None) -> tuple[Array | None, tuple[str, ...]]:
+        """The gripper stays as it was last told, so taking over never opens it."""
+        rules, state, teleop = self.rules, self.state, self.state.teleop
+        if rules.guided and not (self.stopped or stale):
+            return self.guard.at_rest(self.inputs.state, state.grips).target, ()
+        if self.stopped or state.motion is None:
+            return None, ()
+        state.teleop = replace(teleop, grip_ticks=max(teleop.grip_ticks - 1, 0))
+        if not any(teleop.twist):
+            state.motion = self.guard.brake(state.motion)
+            return state.motion.target if teleop.driving else None, ()
+        wanted = teleop.wanted(state.motion.target, rules.body.measured(self.inputs.state), rules)
+        state.motion, limited, _ = self.guard.follow(state.motion, wanted, waits=False)
+        return wanted, limited
+
+    def driver(self) -> Driver:
+        if self.rules.has_policy:
+            return "correction" if self.manual else "policy"
+        return "guiding" if self.rules.guided else "teaching"
 
     def describe(self, obstacle: str | None, moving: bool) -> tuple[Mode, str]:
         state = self.state
@@ -350,4 +445,4 @@ class _Tick:
         trouble = state.troubles.get("agent" if is_agent else "policy")
         awaited = "the Agent's answer" if is_agent else "the policy's chunk"
         reason = obstacle or (f"waiting for {awaited}" if trouble is None else trouble.text)
-        return "done" if state.steering.done and self.inputs.override is None else "waiting", reason
+        return "done" if state.steering.done and not self.overruled else "waiting", reason

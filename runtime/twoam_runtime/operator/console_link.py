@@ -4,17 +4,19 @@ import math
 import time
 from collections.abc import Iterable
 from functools import partial
+from typing import Literal
 
 from msgspec.structs import replace
 
 from twoam.messages import Array
-from twoam.operator import LogLine, OperatorInput, Override, Status
+from twoam.operator import Jog, LogLine, OperatorInput, Override, Poll, Status
 from twoam.wire import Client
 from twoam_runtime.control import Rules
 from twoam_runtime.control.guard import is_fresh
 from twoam_runtime.control.metrics import Metrics
 from twoam_runtime.control.tick import Tick, stale_cameras
 from twoam_runtime.operator.activity import Activity
+from twoam_runtime.operator.scoreboard import Scoreboard
 from twoam_runtime.supervisor import Child
 from twoam_runtime.workers import ThreadWorker
 
@@ -26,10 +28,12 @@ REJOIN_S = 10.0
 
 
 class ConsoleLink:
-    def __init__(self, child: Child, address: str, instruction: str, rules: Rules, view_period_s: float) -> None:
+    def __init__(self, child: Child, address: str, rules: Rules, view_period_s: float) -> None:
         self._child, self._client = child, Client[OperatorInput](address, OperatorInput)
         self._worker = ThreadWorker("console", child.expected_to_answer)
-        self._instruction, self._rules, self._view_period_s = instruction, rules, view_period_s
+        self._rules, self._view_period_s = rules, view_period_s
+        self._jogs: tuple[Jog, ...] = ()
+        self._asked_s = self._jogs_s = 0.0
         self._views: dict[str, Array] | None = None
         self._override: Override | None = None
         self._memory: tuple[str, ...] = ()
@@ -49,15 +53,25 @@ class ConsoleLink:
             if self._shown is None or self._shown.episode != self._episode or "reset" in heard.buttons:
                 heard = replace(heard, override=None, corrected_count=None)
             self._override, self._watching = heard.override, heard.watching
-            return heard
+            self._jogs, self._jogs_s = heard.jogs, self._asked_s
+            return replace(heard, jogs=self._aged_jogs())
         if outcome is None and self._child.outage is None:
-            return OperatorInput(override=self._override)
+            return OperatorInput(override=self._override, jogs=self._aged_jogs())
+        self._jogs = ()
         if self._watching:
             self._watching, self._lost_s = False, time.monotonic()
         was_commanding, self._override = self._override is not None, None
         return OperatorInput(lost="the console failed while it was commanding the arm" if was_commanding else None)
 
-    def show(self, tick: Tick, activity: Activity, events: Iterable[LogLine], metrics: Metrics, rate_hz: float) -> None:
+    def show(
+        self,
+        tick: Tick,
+        activity: Activity,
+        events: Iterable[LogLine],
+        metrics: Metrics,
+        rate_hz: float,
+        scoreboard: Scoreboard,
+    ) -> None:
         inputs, outputs, now_s = tick.record.inputs, tick.record.outputs, time.monotonic()
         if outputs.episode != self._episode:
             self._episode, self._override, self._memory = outputs.episode, None, ()
@@ -68,14 +82,20 @@ class ConsoleLink:
             return
         if tick.views.fetched or (now_s - self._viewed_s >= self._view_period_s and None not in inputs.frames_s):
             self._views, self._viewed_s = tick.views.all(), now_s
-        if self._views is None or self._worker.busy or now_s - self._shown_s < STATUS_S:
+        if self._views is None or self._worker.busy:
             return
+        self._asked_s = time.monotonic()
+        if now_s - self._shown_s < STATUS_S:
+            if self._jogs:
+                self._worker.submit(partial(self._client.call, Poll(), CONSOLE_TIMEOUT_S))
+            return
+        trials = tick.after.trials
         has_state = outputs.mode != "fault" and is_fresh(inputs.state_s, inputs.now_s, self._rules.limits.state_age_s)
         self._shown_s = now_s
         self._shown = Status(
             outputs.episode,
             outputs.tick,
-            self._instruction,
+            trials.next_instruction if trials.running is None else trials.running.instruction,
             self._views,
             mode=activity.mode,
             reason=activity.reason,
@@ -94,6 +114,13 @@ class ConsoleLink:
             has_agent=self._rules.has_agent,
             count=tick.after.steering.count,
             asked=tick.after.steering.question is not None,
+            trial=trials.last,
+            next_task=trials.next_instruction,
+            score=scoreboard.score,
+            saving=scoreboard.saving,
+            driver=outputs.driver,
+            control=self._control(outputs.manual),
+            grip=next(iter(tick.after.grips or ()), None),
         )
         self._worker.submit(partial(self._send, self._shown))
 
@@ -107,6 +134,15 @@ class ConsoleLink:
 
     def close(self) -> None:
         self._worker.close(self._client.close)
+
+    def _aged_jogs(self) -> tuple[Jog, ...]:
+        """The time since the request counts in full, so a reading is never taken for younger than it is."""
+        return tuple(replace(jog, age_s=jog.age_s + time.monotonic() - self._jogs_s) for jog in self._jogs)
+
+    def _control(self, manual: bool) -> Literal["policy", "taken_over", "teaching", "guiding"]:
+        if self._rules.has_policy:
+            return "taken_over" if manual else "policy"
+        return "guiding" if self._rules.guided else "teaching"
 
     def _send(self, status: Status) -> OperatorInput:
         small = replace(status, views={name: _thinned(view) for name, view in status.views.items()})

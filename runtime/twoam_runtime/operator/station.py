@@ -15,6 +15,7 @@ from twoam_runtime.control.tick import Tick
 from twoam_runtime.operator.activity import Activity
 from twoam_runtime.operator.console_link import ConsoleLink
 from twoam_runtime.operator.keyboard import Keys
+from twoam_runtime.operator.scoreboard import Scoreboard
 from twoam_runtime.recording.recorder import Recorder
 
 STARVED_REPEAT_S = 10.0
@@ -33,7 +34,7 @@ class OperatorStation:
         console: ConsoleLink | None,
         recorders: Mapping[str, Recorder],
     ) -> None:
-        self.metrics = Metrics()
+        self.metrics, self.scoreboard = Metrics(), Scoreboard(recorders.get("recording"))
         self._log, self._keys, self._console, self._recorders = log, keys, console, recorders
         self._outputs: Outputs | None = None
         self._activity = Activity(rules)
@@ -48,7 +49,7 @@ class OperatorStation:
 
     def watch(self, tick: Tick) -> None:
         outputs, now_s = tick.record.outputs, time.monotonic()
-        self._outputs = outputs
+        is_first, self._outputs = self._outputs is None, outputs
         self.metrics.add(tick.record)
         self._activity.add(tick.record, now_s)
         if not outputs.paused:
@@ -65,19 +66,27 @@ class OperatorStation:
         if self._told_of_stop and outputs.mode == "moving":
             self._told_of_stop = False
             self._log("moving")
+        for text in self.scoreboard.news(outputs):
+            self._tell("trial", text)
+        if tick.after.trials.next_instruction != tick.before.trials.next_instruction and not is_first:
+            self._tell("next task", tick.after.trials.next_instruction)
         for name, recorder in self._recorders.items():
             if recorder.trouble is not None and (news := (name, recorder.stopped is None)) not in self._told:
                 self._told.add(news)
                 self._tell("notice", f"the {name} {recorder.trouble}")
         if self._console is not None:
-            self._console.show(tick, self._activity, self._events, self.metrics, self._rate_hz())
+            self._console.show(tick, self._activity, self._events, self.metrics, self._rate_hz(), self.scoreboard)
 
     def status(self) -> str:
         """Called from the display's thread."""
         outputs, metrics = self._outputs, self.metrics
         if outputs is None:
             return "starting"
+        if self._keys is not None and (prompt := self._keys.prompt):
+            return prompt
         parts = [self._activity.mode.upper(), f"tick {outputs.tick}", f"{self._rate_hz():.1f} Hz"]
+        if (trial := outputs.trial) is not None:
+            parts.append(f"trial {trial.number}" if trial.running else "between trials")
         parts += [
             f"{name} {ms:.0f} ms" for name, ms in (("policy", metrics.policy_ms), ("Agent", metrics.agent_ms)) if ms
         ]

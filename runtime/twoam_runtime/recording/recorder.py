@@ -7,6 +7,7 @@ from collections import deque
 from typing import Protocol
 
 from twoam.errors import TwoamError
+from twoam.trials import Trial
 from twoam_runtime.control.tick import Tick
 from twoam_runtime.recording.format import Entry, Step
 from twoam_runtime.recording.timeline import state_of
@@ -32,6 +33,8 @@ class Recorder:
         self.dropped_steps = self.dropped_views = 0
         self.stopped: str | None = None
         """Why recording has ended early."""
+        self.saved_marks: deque[Trial] = deque()
+        """Marks that have been flushed, in order, for whoever confirms them to take."""
         self._sink = sink
         self._view_period_s = 1 / view_hz if view_hz else math.inf
         self._next_view_s = -math.inf if view_hz else math.inf
@@ -55,7 +58,8 @@ class Recorder:
             self._next_view_s = inputs.now_s + 0.9 * self._view_period_s  # Ticks jitter.
         before, self._state = self._state, state_of(tick.record)
         stops = self._state not in (before, "moving", "paused") and None not in inputs.frames_s
-        if is_due or stops or tick.record.outputs.ask_policy is not None:
+        is_taught = tick.record.outputs.driver not in (None, "policy")  # Each such tick is a sample to train on.
+        if is_due or stops or is_taught or tick.record.outputs.ask_policy is not None:
             if self._views_in - self._views_out < MAX_WAITING_VIEWS:
                 views = tuple(tick.views.all().values())
                 self._views_in += 1
@@ -97,8 +101,11 @@ class Recorder:
             self._waiting.clear()
 
     def _drain(self) -> None:
+        marks: list[Trial] = []
         for _ in range(len(self._waiting)):
             entry = self._waiting.popleft()
             self._sink.write(entry)
             self._views_out += entry.views is not None
+            marks += entry.record.outputs.marked
         self._sink.flush()
+        self.saved_marks += marks

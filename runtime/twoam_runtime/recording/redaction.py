@@ -19,7 +19,7 @@ HIDDEN = "(hidden)"
 SHORTEST_VALUE, SHORTEST_PIECE = 4, 6
 """Anything shorter would be found in every text by chance."""
 
-_OWN_TABLES = ("limits", "pacing", "console", "recording")
+_OWN_TABLES = ("limits", "pacing", "teaching", "console", "recording")
 _OWN_KEYS = {
     "policy": ("bundle", "engine", "threads", "timeout_s"),
     "agent": ("instruction", "hints", "timeout_s"),

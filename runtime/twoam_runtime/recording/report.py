@@ -13,6 +13,7 @@ from twoam.images import fitted, jpeg, resize
 from twoam.prompt import command_text
 from twoam.video import draw_command
 from twoam_runtime.recording.reader import Recording, read_views
+from twoam_runtime.recording.scores import by_task, score
 from twoam_runtime.recording.stills import Still
 from twoam_runtime.recording.summary import Summary
 from twoam_runtime.recording.timeline import AUTHORS, STATES
@@ -36,6 +37,8 @@ def render(recording: Recording, summary: Summary, findings: dict[str, str]) -> 
         name=recording.path.name,
         facts=summary.facts() | {"ticks": summary.metrics.counts()} | findings,
         summary=summary,
+        tasks=by_task(summary.trial_log.trials),
+        score=score,
         span_s=span_s,
         marks_s=_axis_marks(span_s),
         states=timeline.states.stretches(STATES, span_s),

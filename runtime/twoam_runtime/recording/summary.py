@@ -14,8 +14,10 @@ from twoam_runtime.control import Outputs
 from twoam_runtime.control.metrics import Metrics
 from twoam_runtime.control.signals import Record
 from twoam_runtime.recording.format import Entry, Header
+from twoam_runtime.recording.scores import score
 from twoam_runtime.recording.stills import Stills
 from twoam_runtime.recording.timeline import Series, Timeline, author_of
+from twoam_runtime.recording.trials import TrialLog
 
 MAX_LINES = 2000
 MAX_RESULTS = 20
@@ -30,6 +32,7 @@ class Line(NamedTuple):
 class Summary:
     def __init__(self, header: Header) -> None:
         self.header, self.metrics = header, Metrics()
+        self.trial_log = TrialLog()
         self.lost = self.line_count = 0
         self.lines: deque[Line] = deque(maxlen=MAX_LINES)
         self.faults: deque[Line] = deque(maxlen=MAX_LINES)
@@ -51,6 +54,7 @@ class Summary:
         self.stills.add(time_s := self.timeline.time_s, entry)
         self._note_result(record)
         self.metrics.add(record)
+        self.trial_log.add(record)
         self.lost += entry.step.lost
 
         lines = [Line(time_s, event.kind, event.text) for event in outputs.events]
@@ -72,8 +76,19 @@ class Summary:
         for series, value in zip(self.plots.values(), values, strict=True):
             series.add(time_s, value)
 
+    @property
+    def is_scored(self) -> bool:
+        return any(trial.outcome != "unmarked" for trial in self.trial_log.trials)
+
+    @property
+    def tasks(self) -> list[str]:
+        tasks = [trial.instruction for trial in self.trial_log.trials] or [self.header.instruction]
+        return list(filter(None, dict.fromkeys(tasks)))
+
     def results(self) -> dict[str, str]:
-        """How each of the last episodes ended."""
+        """The operator's score or, where they gave none, how each of the last episodes ended."""
+        if self.is_scored:
+            return {"trials": score(self.trial_log.trials)}
         if len(self._results) == 1:
             return {"result": self._results[0][1]}
         return {f"episode {episode.rpartition('-')[2]}": text for episode, text in self._results}
@@ -87,7 +102,7 @@ class Summary:
             "run": f"{started}, {length} {pacing}" + ", as a shadow" * header.shadow,
             **self.results(),
             "robot": header.robot,
-            "task": header.instruction,
+            "task": "; ".join(self.tasks),
             "Agent": header.agent,
             "policy": header.policy,
             "bundle": header.bundle_hash,
@@ -118,7 +133,7 @@ class Summary:
     def _tracking_error(self, entry: Entry) -> float | None:
         """From the last tick's target to the state that followed it, of the arm that is furthest off."""
         last = self._last
-        if last is None or last.target is None or last.mode != "moving" or self.header.shadow:
+        if last is None or last.target is None or last.driver in (None, "guiding") or self.header.shadow:
             return None
         body, state = self.header.rules.body, entry.record.inputs.state
         if state.shape != (vectors.width(body.state),):

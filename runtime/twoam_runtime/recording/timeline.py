@@ -53,6 +53,8 @@ def state_of(record: Record) -> str:
 
 
 def author_of(record: Record) -> str:
+    if record.outputs.driver not in (None, "policy"):
+        return "operator"
     if record.outputs.command is None or record.outputs.mode in ("held", "ended", "fault"):
         return "nobody"
     return "operator" if isinstance(record.inputs.override, Command) else "Agent"

@@ -11,6 +11,7 @@ from twoam_runtime.control.signals import Record
 class RecordedTrial:
     number: int
     instruction: str
+    """Its task or, if it was given none, the first subtask that the policy was given."""
     outcome: Outcome = "unmarked"
     """The operator's last word, like the note."""
     note: str = ""
@@ -36,6 +37,8 @@ class TrialLog:
         if outputs.trial is None or not outputs.trial.running:
             return
         last = self.trials[-1]
+        if not last.instruction and outputs.command is not None:
+            last.instruction = outputs.command.subtask or ""
         last.duration_s = now_s - self._began_s
         if outputs.mode == "fault":
             last.fault = last.fault or outputs.reason

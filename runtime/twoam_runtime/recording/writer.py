@@ -38,6 +38,7 @@ class RecordingWriter:
         self._channels = {STEP_TOPIC: self._mcap.register_channel(STEP_TOPIC, "msgpack", 0)}
         self._translator = foxglove.Translator(header.rules)
         self._first_s: float | None = None
+        self._has_new_mark = False
         self._mcap.flush()
 
     def write(self, entry: Entry) -> None:
@@ -50,9 +51,13 @@ class RecordingWriter:
         for topic, message in self._translator.messages(entry, time_ns):
             self._mcap.add_message(self._channel(topic, message), time_ns, message.SerializeToString(), time_ns)
         self._mcap.add_message(self._channels[STEP_TOPIC], time_ns, encode_step(entry.step), time_ns)
+        self._has_new_mark |= bool(entry.record.outputs.marked)
 
     def flush(self) -> None:
         self._mcap.flush()
+        if self._has_new_mark:  # A trial is an operator's work, and should outlive a power cut too.
+            os.fsync(self._file.fileno())
+            self._has_new_mark = False
 
     def close(self) -> None:
         try:

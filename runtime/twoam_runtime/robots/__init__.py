@@ -78,6 +78,14 @@ class PlansHome(Robot, Protocol):
 
 
 @runtime_checkable
+class GripsAlone(Robot, Protocol):
+    """A robot whose gripper works while its arm is sent nothing: in a hold, in a fault, or guided by hand."""
+
+    def grip(self, closure: float) -> None:
+        """Open (0) or close (1) the first gripper. It must not block, move the arm, or start controlling it."""
+
+
+@runtime_checkable
 class Revealing(Protocol):
     """A world that can publish its truth. Not part of `World`, since `isinstance` reads a protocol's properties."""
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from twoam.config import Settings, convert
-from twoam.embodiment import Embodiment, vectors
+from twoam.embodiment import Embodiment, Gripper, vectors
 from twoam.embodiment.body import Body
 from twoam.messages import Array
 from twoam.spec import Side
@@ -60,6 +60,11 @@ class IdealArm:
 
     def send(self, target: Array) -> None:
         self._state: Array = np.concatenate([target, self._state[len(target) :]])
+
+    def grip(self, closure: float) -> None:
+        span = next(span for part, span in vectors.spans(self.info.body.state) if isinstance(part, Gripper))
+        self._state = self._state.copy()
+        self._state[span] = closure
 
     def home(self) -> None:
         self._state = vectors.at_home(self.info.body.state)

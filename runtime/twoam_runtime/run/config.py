@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from twoam.config import Settings, apply_change, convert, read_toml
 from twoam.errors import InputError
 from twoam_runtime.control.limits import Limits
-from twoam_runtime.control.rules import Pacing
+from twoam_runtime.control.rules import Pacing, Teaching
 
 FILE_NAME = "twoam.toml"
 Table = dict[str, Any]
@@ -55,7 +55,10 @@ class RecordingConfig(Settings, frozen=True, kw_only=True):
     enabled: bool = True
     folder: str = "recordings"
     view_hz: Annotated[float, Meta(ge=0, le=1000)] | None = None
-    """How often views are kept, besides those that the policy saw. By default 10, and 0 where they must be rendered."""
+    """How often views are kept, besides those that the policy saw and those of every tick that the operator drives.
+
+    By default 10, and 0 where they must be rendered.
+    """
     min_free_gb: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
 
 
@@ -69,6 +72,7 @@ class Config(Settings, frozen=True, kw_only=True):
     policy: PolicyConfig = PolicyConfig()
     agent: AgentConfig = AgentConfig()
     pacing: Table = {}
+    teaching: Teaching = Teaching()
     console: ConsoleConfig = ConsoleConfig()
     recording: RecordingConfig = RecordingConfig()
 

@@ -16,7 +16,7 @@ from twoam_runtime.control import Inputs, Outputs, Rules
 from twoam_runtime.control.signals import Peer, Record
 from twoam_runtime.control.tick import Tick, Views, Watcher
 from twoam_runtime.policy import Policy
-from twoam_runtime.robots import Robot, World
+from twoam_runtime.robots import GripsAlone, Robot, World
 from twoam_runtime.run.reset_and_home import ResetAndHome
 from twoam_runtime.workers import InlineWorker, Outcome, Worker
 
@@ -25,7 +25,8 @@ _NOTHING = Outcome(None, None, 0.0)
 
 @dataclass(frozen=True)
 class Peers:
-    policy: Policy
+    policy: Policy | None
+    """None where the operator teaches."""
     policy_worker: Worker
     agent: Agent | None
     agent_worker: Worker
@@ -54,7 +55,7 @@ class Loop:
         self._robot, self._cameras, self._peers, self._clock = robot, cameras, peers, clock
         self._world = robot if isinstance(robot, World) else None
         self._operator, self._watchers = operator, watchers
-        self._first_task: tuple[NextTask, ...] = (NextTask(instruction),)
+        self._first_task: tuple[NextTask, ...] = (NextTask(instruction),) if instruction else ()
         self._views = Views(cameras)
         self._sending = self._paused = False
         self._late_s, self._began_s = 0.0, time.perf_counter()
@@ -96,7 +97,8 @@ class Loop:
             self._routines.add(outputs.routines)
             self._views = Views(self._cameras)
         if not outputs.paused:
-            awaits_operator = outputs.mode in ("held", "ended", "fault") or inputs.override == "wait"
+            is_idle = outputs.driver is None if outputs.manual else inputs.override == "wait"
+            awaits_operator = outputs.mode in ("held", "ended", "fault") or is_idle
             if self._world is not None and not awaits_operator:  # The operator's time is not the episode's.
                 self._world.advance()
             self._views = Views(self._cameras)
@@ -140,14 +142,17 @@ class Loop:
             override=operator.override,
             operator_lost=operator.lost,
             corrected_count=operator.corrected_count,
+            jogs=operator.jogs,
         )
 
     def _drive(self, outputs: Outputs) -> None:
         if outputs.target is None:
             self._stop()
-        elif not (outputs.paused or self._shadow):
+        elif not (outputs.paused or self._shadow or self.rules.guided):
             self._sending = True
             self._robot.send(outputs.target.copy())
+        if outputs.grip is not None and not self._shadow and isinstance(self._robot, GripsAlone):
+            self._robot.grip(outputs.grip)
 
     def _stop(self) -> None:
         if self._sending:
@@ -156,6 +161,8 @@ class Loop:
 
     def _ask(self, inputs: Inputs, outputs: Outputs) -> None:
         peers, request, contract = self._peers, outputs.ask_policy, self.rules.contract
+        if peers.policy is None:
+            return
         if request is not None:
             command = contract.orient(request.command)
             peers.policy_worker.submit(

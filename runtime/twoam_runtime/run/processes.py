@@ -22,6 +22,7 @@ from twoam_runtime.workers import ThreadWorker
 
 LOCKSTEP_TIMEOUT_S = 60.0
 LEDGER_AGENTS = ("vlm", "local")
+TASK_AGENTS = (*LEDGER_AGENTS, "instruction")
 
 
 def agent_environment(options: Mapping[str, Any]) -> dict[str, str]:
@@ -69,10 +70,11 @@ class Processes:
             return
         if name in LEDGER_AGENTS:  # They keep their memory on disk, so that a restarted one carries on.
             options = options | {"memory": self._folder, "hints": agent.hints}
+        options = options | agent.options
+        if name in TASK_AGENTS:  # It would outrank the task of each trial, which comes with every view.
+            options.pop("instruction", None)
         arguments = ["twoam_agent.cli", *(relay or [f"--plugin={name}"])]
-        self._children["agent"] = self._start(
-            "the Agent", "agent", arguments, agent_environment(options | agent.options)
-        )
+        self._children["agent"] = self._start("the Agent", "agent", arguments, agent_environment(options))
         self._agent = RemoteAgent(self._address("agent"), None, agent.timeout_s)
 
     def connect_policy(self, lockstep: bool, chunk_age_s: float) -> Policy:
@@ -92,9 +94,9 @@ class Processes:
             options["declaration"] = policy.openpi
         return Policy.connect(policy.address, keys=policy.keys, **options)
 
-    def peers(self, policy: Policy) -> Peers:
+    def peers(self, policy: Policy | None) -> Peers:
         """This takes over closing `policy`."""
-        links: dict[Peer, Policy | Client[Decision]] = {"policy": policy}
+        links: dict[Peer, Policy | Client[Decision]] = {} if policy is None else {"policy": policy}
         if self._agent is not None:
             links["agent"] = self._agent.client
         workers = {peer: self._worker(peer, links.get(peer)) for peer in get_args(Peer)}
@@ -109,13 +111,13 @@ class Processes:
 
         return Peers(policy, workers["policy"], self._agent, workers["agent"], outages)
 
-    def connect_console(self, rules: Rules, instruction: str, view_period_s: float) -> ConsoleLink | None:
+    def connect_console(self, rules: Rules, view_period_s: float) -> ConsoleLink | None:
         if self._console is None:
             return None
         child, access = self._console
         child.wait_until_ready()
         self._log(f"console: {access.url}")
-        link = ConsoleLink(child, self._address("console"), instruction, rules, view_period_s)
+        link = ConsoleLink(child, self._address("console"), rules, view_period_s)
         return self._stack.enter_context(closing(link))
 
     def _worker(self, peer: Peer, link: Policy | Client[Decision] | None) -> ThreadWorker:

@@ -8,15 +8,16 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from twoam import plugins
+from twoam.config import read_toml
 from twoam.embodiment import Joints
 from twoam.errors import InputError
-from twoam.messages import Command, check_text
+from twoam.messages import STANDARD_VIEWS, Command, check_text
 from twoam.spec import Contract
 from twoam_runtime.cameras import Camera, open_configured
 from twoam_runtime.cameras.optics import describe_view
@@ -24,6 +25,7 @@ from twoam_runtime.clock import Clock, SimulatedClock, WallClock
 from twoam_runtime.control import Rules
 from twoam_runtime.control.metrics import Metrics
 from twoam_runtime.control.rules import Pacing
+from twoam_runtime.control.teleop import can_jog
 from twoam_runtime.control.tick import Tick, Watcher
 from twoam_runtime.operator.display import Display
 from twoam_runtime.operator.keyboard import KEY_HELP, Keys
@@ -32,17 +34,18 @@ from twoam_runtime.recording import Header
 from twoam_runtime.recording.recorder import Recorder
 from twoam_runtime.recording.video import VideoSink
 from twoam_runtime.recording.writer import RecordingWriter
-from twoam_runtime.robots import Extendable, Revealing, Robot, Sighted, World, cameras_of
+from twoam_runtime.robots import Extendable, GripsAlone, Revealing, Robot, Sighted, World, cameras_of
 from twoam_runtime.robots.fit import check_limits, fit
 from twoam_runtime.run.aspect import check_cameras
 from twoam_runtime.run.config import FILE_NAME, Config
 from twoam_runtime.run.loop import Loop
 from twoam_runtime.run.priority import Priority
-from twoam_runtime.run.processes import LEDGER_AGENTS, Processes
+from twoam_runtime.run.processes import TASK_AGENTS, Processes
 from twoam_runtime.workers import ThreadWorker
 
 VIEW_HZ = 10.0
 RENDERED_CONSOLE_HZ = 4.0
+NO_POLICY = "none, because the operator teaches"
 THINKING_HORIZONS = 20
 """How many of a benchmark's horizons a VLM gets in real time. One that takes 10 s a reply needs about twelve."""
 
@@ -58,6 +61,8 @@ class Options:
     shadow: bool = False
     armed: bool = False
     keys: bool = True
+    teach: Literal["device", "hand"] | None = None
+    """How the operator moves the arm in a run with no policy and no Agent, whatever the config has."""
 
 
 class Runner:
@@ -75,12 +80,13 @@ class Runner:
         if config.robot_name is None:
             raise InputError(f"choose a robot with --robot, or run twoam-doctor to write a {FILE_NAME}")
         open_robot = plugins.find("robot", config.robot_name)
-        if config.policy.bundle is None and config.policy.address is None:
+        if self._options.teach is None and config.policy.bundle is None and config.policy.address is None:
             raise InputError(f"give --bundle DIR or --policy ADDRESS, or run twoam-doctor to write a {FILE_NAME}")
         with ExitStack() as stack:
             display = stack.enter_context(closing(Display()))
             processes = Processes(config, display.log, stack)
-            processes.start_policy()
+            if self._options.teach is None:
+                processes.start_policy()
             if config.console.enabled:
                 processes.start_console()
             robot = stack.enter_context(closing(self._open(open_robot)))
@@ -89,24 +95,26 @@ class Runner:
     def _run_robot(self, robot: Robot, processes: Processes, display: Display, stack: ExitStack) -> None:
         config, options, log = self._config, self._options, display.log
         world = robot if isinstance(robot, World) else None
-        instruction = config.agent.instruction or ("" if world is None else world.instruction)
-        check_text("the instruction", instruction)
-        has_task = instruction or config.agent.options.keys() & {"instruction", "plan"}
-        if self._agent in (*LEDGER_AGENTS, "instruction") and not has_task:
+        instruction = self._first_task(world)
+        if self._agent in TASK_AGENTS and not (instruction or "plan" in config.agent.options):
             raise InputError("the Agent needs a task: give --instruction, or set it under [agent]")
         if self._agent != "console":
             processes.start_agent(self._agent, options.relay, self._agent_options(robot, instruction))
         configured = self._open_cameras(robot, stack)
         pacing = self._pacing(robot)
-        policy = processes.connect_policy(pacing.lockstep, config.limits_over(robot.info.limits).chunk_age_s)
+        chunk_age_s = config.limits_over(robot.info.limits).chunk_age_s
+        policy = None if options.teach else processes.connect_policy(pacing.lockstep, chunk_age_s)
         peers = processes.peers(policy)
-        fit(robot, policy.contract)
-        rules = self._rules(robot, policy.contract, pacing)
-        own = cameras_of(robot) if isinstance(robot, Sighted) else {}
-        cameras = policy.contract.select(configured or own, "[cameras]" if configured else robot.info.name)
-        check_cameras(policy.contract, configured or own, config.cameras)
-        optics, calibration = describe_view(cameras[rules.contract.cameras[0]], configured, config.cameras)
-        log(f"{robot.info.name}, {'in lockstep' if rules.pacing.lockstep else 'in real time'}; {policy.description}")
+        if policy is not None:
+            fit(robot, policy.contract)
+        named = configured or (cameras_of(robot) if isinstance(robot, Sighted) else {})
+        contract = _teaching_contract(robot, list(named)) if policy is None else policy.contract
+        rules = self._rules(robot, contract, pacing)
+        cameras = contract.select(named, "[cameras]" if configured else robot.info.name)
+        check_cameras(contract, named, config.cameras)
+        optics, calibration = describe_view(cameras[contract.cameras[0]], configured, config.cameras)
+        pace = "in lockstep" if rules.pacing.lockstep else "in real time"
+        log(f"{robot.info.name}, {pace}; {'teaching' if policy is None else policy.description}")
         for notice in self._notices(rules):
             log(f"notice: {notice}")
         endings = ["ended", "fault"]
@@ -121,14 +129,14 @@ class Runner:
             robot=robot.info.name,
             instruction=instruction,
             agent=self._agent,
-            policy=policy.description,
-            bundle_hash=policy.bundle_hash,
+            policy=NO_POLICY if policy is None else policy.description,
+            bundle_hash="" if policy is None else policy.bundle_hash,
             shadow=options.shadow,
             config=msgspec.to_builtins(config),
             optics=optics,
             calibration=calibration,
         )
-        console = processes.connect_console(rules, instruction, 1 / (VIEW_HZ if world is None else RENDERED_CONSOLE_HZ))
+        console = processes.connect_console(rules, 1 / (VIEW_HZ if world is None else RENDERED_CONSOLE_HZ))
         recorders = self._open_recorders(header, world is not None, stack)
         keys = stack.enter_context(closing(Keys(log))) if options.keys else None
         station = OperatorStation(rules, log, keys, console, recorders)
@@ -162,14 +170,26 @@ class Runner:
             display.status = None
             if console is not None:
                 console.end(None if world is None else world.summary())
+            if score := station.scoreboard.score:
+                self.results.append(f"trials: {score}")
         if world is not None:
             self.results.append(world.summary())
+
+    def _first_task(self, world: World | None) -> str:
+        """The one that the Agent would work on, wherever it was given."""
+        agent = self._config.agent
+        given = agent.options if self._agent in TASK_AGENTS else {}
+        task = given.get("instruction") or agent.instruction or ("" if world is None else world.instruction)
+        if not task and "plan" in given:
+            task = read_toml(Path(str(given["plan"])).expanduser()).get("instruction", "")
+        check_text("the instruction", task)
+        return task
 
     def _agent_options(self, robot: Robot, instruction: str) -> dict[str, Any]:
         if self._agent == "scripted" and isinstance(robot, Revealing):
             return robot.agent_options
         # Told its task now, the local Agent says before the arm is armed that it has no plan for it.
-        return {"instruction": instruction} if self._agent == "local" and instruction else {}
+        return {"first_task": instruction} if self._agent == "local" and instruction else {}
 
     def _open(self, open_robot: Callable[..., Robot]) -> Robot:
         try:
@@ -209,7 +229,7 @@ class Runner:
         check_limits(limits, robot.info)
         if options.shadow:  # An arm that is sent nothing follows nothing.
             limits = replace(limits, tracking_error_m=1e3, tracking_error_rad=1e3, tracking_error_joint_rad=1e3)
-        return Rules(
+        rules = Rules(
             contract=contract,
             limits=limits,
             body=robot.info.body,
@@ -218,8 +238,17 @@ class Runner:
             start_held=not (is_world or options.armed or options.shadow),
             reset_opens_gripper=is_world,
             has_agent=self._agent != "console",
+            has_policy=options.teach is None,
+            guided=options.teach == "hand",
+            grips_alone=isinstance(robot, GripsAlone),
+            teaching=config.teaching,
             hints=config.agent.hints,
         )
+        if options.teach == "device" and not can_jog(rules):
+            raise InputError(f"{robot.info.name} takes joints, and an input device moves only a pose")
+        if rules.guided and not rules.grips_alone:
+            raise InputError(f"{robot.info.name} cannot work its gripper while it is guided by hand. Use --teach")
+        return rules
 
     def _notices(self, rules: Rules) -> Iterator[str]:
         if rules.contract.weights == "random":
@@ -259,11 +288,29 @@ class Runner:
 
 def _pace_override(clock: Clock, period_s: float, tick: Tick) -> None:
     """Lockstep runs as fast as it can. An operator's command plays in real time, so that they can watch and stop it."""
-    if isinstance(tick.record.inputs.override, Command) and not tick.record.outputs.paused:
+    outputs = tick.record.outputs
+    if (outputs.manual or isinstance(tick.record.inputs.override, Command)) and not outputs.paused:
         clock.wait(period_s)
 
 
+def _teaching_contract(robot: Robot, cameras: Sequence[str]) -> Contract:
+    """What a policy that learns from this run would take and give. No model sees the views, so their size is unused."""
+    info, agent_view_first = robot.info, sorted(cameras, key=lambda name: name != STANDARD_VIEWS[0])
+    return Contract(
+        cameras=tuple(agent_view_first),
+        rate_hz=info.rate_hz,
+        frame=info.frame,
+        state=info.body.state,
+        action=info.body.target,
+        image_size=(256, 256),
+    )
+
+
 def _agent_name(config: Config, options: Options) -> str:
+    if options.teach == "device" and not config.console.enabled:
+        raise InputError("input devices reach the run through the console, so --teach needs it")
+    if options.teach is not None:
+        return "console"
     given = config.agent.options
     name = (config.agent.name or ("vlm" if "url" in given else "local" if "plan" in given else "console")).strip()
     if options.relay:

@@ -7,7 +7,7 @@ import threading
 import click
 
 from twoam.cli import command, say
-from twoam.operator import TOKEN_VARIABLE, ConsoleAccess, Status
+from twoam.operator import TOKEN_VARIABLE, ConsoleAccess, Poll, Status
 
 
 @command("python -m twoam_runtime.operator.console")
@@ -25,7 +25,7 @@ def main(bind: str, port: int) -> None:
     relay = Relay()
     with (
         PageServer(relay, ConsoleAccess(port, given) if given else ConsoleAccess(port)) as page,
-        Server(bind, Status) as link,
+        Server(bind, Status | Poll) as link,
     ):
         threading.Thread(target=page.serve_forever, daemon=True).start()
         say(f"console: ready on {link.address}" + ("" if given else f". Open {page.access.url}"))

@@ -12,8 +12,9 @@ import msgspec
 
 from twoam.errors import InputError, TwoamError
 from twoam.messages import Command, Message
-from twoam.operator import Button, ConsoleAccess
+from twoam.operator import Button, ConsoleAccess, Jog
 from twoam.steering import Repetitions
+from twoam.trials import Mark, NextTask
 from twoam_runtime.operator.console.relay import Relay
 
 MAX_BODY_BYTES = 16 << 10
@@ -23,6 +24,7 @@ _FILES = {
     "/": ("index.html", "text/html"),
     "/console.css": ("console.css", "text/css"),
     "/console.js": ("console.js", "text/javascript"),
+    "/devices.js": ("devices.js", "text/javascript"),
     "/icon.svg": ("icon.svg", "image/svg+xml"),
 }
 _HEADERS = {
@@ -36,7 +38,7 @@ _HEADERS = {
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
-class Press(Message, frozen=True, tag="press"):
+class ButtonPress(Message, frozen=True, tag="press"):
     button: Button
 
 
@@ -50,7 +52,7 @@ class Correction(Message, frozen=True, tag="count"):
     done: Repetitions
 
 
-Request = Press | Overrule | Correction
+Request = ButtonPress | Mark | NextTask | Jog | Overrule | Correction
 
 
 class PageServer(ThreadingHTTPServer):
@@ -101,8 +103,12 @@ class _Handler(BaseHTTPRequestHandler):
     def _take(self, body: bytes) -> None:
         try:
             request: Request = msgspec.json.decode(body, type=Request)
-            if isinstance(request, Press):
+            if isinstance(request, ButtonPress):
                 self.server.relay.press(request.button)
+            elif isinstance(request, Mark | NextTask):
+                self.server.relay.press(request)
+            elif isinstance(request, Jog):
+                self.server.relay.jog(request)
             elif isinstance(request, Correction):
                 self.server.relay.correct_count(request.episode, request.done)
             else:

@@ -49,7 +49,7 @@ def open_robot(options: Mapping[str, Any], now: Callable[[], float]) -> "Franka"
 
 
 class Franka:
-    """A `Robot` that is `Adaptable` and `PlansHome`. Connecting moves nothing: control starts with the first `send`."""
+    """A `Robot` that is `Adaptable`, `PlansHome` and `GripsAlone`. Control of the arm starts with the first `send`."""
 
     def __init__(self, settings: FrankaSettings, now: Callable[[], float]) -> None:
         self._settings, self._now = settings, now
@@ -83,6 +83,9 @@ class Franka:
         values, width = tuple(target.tolist()), SPACES[self._space].part.width
         closure = values[width] if len(values) > width else None
         self._driver.post("track", Target(self._space, values[:width], closure, 1 / self.info.rate_hz))
+
+    def grip(self, closure: float) -> None:
+        self._driver.post("close" if closure > 0.5 else "open")
 
     def stop(self) -> None:
         self._driver.post("stop")

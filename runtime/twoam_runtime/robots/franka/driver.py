@@ -68,6 +68,9 @@ class Driver:
         elif order.verb == "recover":
             self._fault = None
             self._arm.recover()
+        elif order.verb in ("open", "close"):  # An arm that has stopped in a reflex may still have to let go.
+            if self._gripper:
+                self._gripper.want(float(order.verb == "close"))
         elif self._fault is not None:
             return
         elif order.verb == "home":

@@ -12,8 +12,8 @@ from twoam_runtime.robots.franka.spaces import SpaceName
 
 MAX_PACKET_BYTES = 1 << 16
 
-Verb = Literal["track", "stop", "halt", "home", "recover"]
-"""`stop` begins to brake, and `halt` is finished once the arm is at rest."""
+Verb = Literal["track", "stop", "halt", "home", "recover", "open", "close"]
+"""`stop` begins to brake, and `halt` is finished once the arm is at rest. `open` and `close` leave the arm alone."""
 
 
 class Target(Message, frozen=True):

@@ -1,5 +1,7 @@
 // Text from the runtime or a model reaches the page through textContent only. The server's policy forbids the rest.
 
+import { DEVICES } from "/devices.js";
+
 const HINTS = ["grasp", "place", "move"];
 const MODES = {
   moving: "Moving", still: "Still", waiting: "Waiting", held: "Held", done: "Done", ended: "Ended", fault: "Fault",
@@ -17,6 +19,10 @@ const NEXT = {
 const STEPS = { x: "step passed", ">": "step current", " ": "step" };
 const STALE = "The pictures are old and the buttons do nothing. To stop the arm, use its own stop button.";
 const HISTORY = 100;
+const OUTCOMES = ["success", "failure", "discarded"];
+const DRIVERS = { teaching: "you are teaching", guiding: "you are guiding the arm by hand", correction: "you are correcting the policy" };
+const REPORT_MS = 30;
+const TAB = Math.random().toString(36).slice(2, 6); // The keyboards of two tabs are two devices.
 
 const $ = (id) => document.getElementById(id);
 const histories = { rate_hz: [], policy_ms: [], agent_ms: [] };
@@ -25,6 +31,8 @@ let status = null;
 let steps = []; // The operator's commands in force, the current one first.
 let draft = {}; // Points that were clicked and not yet sent.
 let draftCount = null; // A count that was chosen and not yet sent.
+let taskIsDraft = false; // A task has been typed and not yet sent.
+let unplug = new AbortController();
 let noticeUntil = 0;
 let statusAt = 0;
 
@@ -66,9 +74,13 @@ function request(path, body) {
 async function send(body) {
   const response = await request("/input", body).catch(() => null);
   if (response?.ok) return true;
-  banner(response ? await response.text() : "The console did not answer, so that may not have been sent.");
-  noticeUntil = Date.now() + 4000;
+  notice(response ? await response.text() : "The console did not answer, so that may not have been sent.");
   return false;
+}
+
+function notice(text) {
+  banner(text);
+  noticeUntil = Date.now() + 4000;
 }
 
 function showMode(mode, reason, next, lasted = "") {
@@ -83,6 +95,7 @@ function showMode(mode, reason, next, lasted = "") {
   $("hold").disabled = mode === "over";
   $("reset").disabled = ["moving", "over", "gone"].includes(mode);
   $("home").disabled = $("reset").disabled || mode === "fault";
+  $("start").disabled = ["fault", "over", "gone"].includes(mode) || Boolean(status.trial?.running);
 }
 
 function showState() {
@@ -94,6 +107,12 @@ function showState() {
   if (mode === "waiting" && status.asked) next = "The arm stays until you press Resume. You can also give a command.";
   if (mode === "waiting" && (steps[0] === "wait" || !(has_agent || steps.length)))
     next = has_agent ? "Give another command, or press Hand back." : "Click in the agent view, or type a subtask.";
+  if (status.control !== "policy" && ["moving", "still", "waiting"].includes(mode)) {
+    reason = DRIVERS[status.driver] ?? reason;
+    next = status.control === "taken_over" ? "The policy waits until you press Hand back." : "Mark the trial when it is over.";
+    if (status.control === "teaching" && !$("teach").elements.device.value) next = "Choose an input device under Teach.";
+  }
+  if (status.trial && !status.trial.running && mode === "held") next = "Press Start for the next trial, or Resume to move the arm outside one.";
   showMode(mode, reason, next, mode === "waiting" && mode_s >= 2 ? `(${Math.floor(mode_s)} s)` : "");
 }
 
@@ -189,11 +208,33 @@ function showViews() {
   });
 }
 
+function showTrial() {
+  const { trial, score } = status;
+  const verdict = trial?.running ? "running" : trial?.outcome === "unmarked" ? "unmarked" : `${trial?.outcome}, ${status.saving}`;
+  write("trial", trial ? `Trial ${trial.number}: ${verdict}` : "Trials");
+  if (!taskIsDraft && $("task").value !== status.next_task) $("task").value = status.next_task;
+  taskIsDraft &&= $("task").value.trim() !== status.next_task;
+  $("note").disabled = !trial;
+  for (const outcome of OUTCOMES) Object.assign($(outcome), { disabled: !trial, ariaPressed: trial?.outcome === outcome });
+  $("score").hidden = !score;
+  write("score", score);
+}
+
+function showControl() {
+  const hasPolicy = ["policy", "taken_over"].includes(status.control);
+  write("teach-title", hasPolicy ? "Take over" : "Teach");
+  $("steer").hidden = !hasPolicy;
+  $("devices").hidden = status.control === "guiding";
+  $("hand_back").hidden = status.control !== "taken_over";
+}
+
 function showStatus() {
+  showTrial();
+  showControl();
   showViews();
   showAges();
   showCount();
-  const operator = status.overruled || !status.has_agent;
+  const operator = status.overruled || !status.has_agent || status.control !== "policy";
   write("source", operator ? "Operator" : "Agent");
   $("source").classList.toggle("operator", operator);
   write("subtask", describe(status.command));
@@ -236,6 +277,9 @@ async function follow() {
           clearDraft();
           draftCount = null;
         }
+        // The runtime leaves out what is at its default.
+        if (page.status.trial) page.status.trial = { running: true, outcome: "unmarked", ...page.status.trial };
+        if (status?.trial?.number !== page.status.trial?.number) $("note").value = "";
         [status, statusAt] = [page.status, performance.now()];
         showStatus();
       }
@@ -252,8 +296,60 @@ async function follow() {
   }
 }
 
-for (const button of ["hold", "resume", "reset", "home"]) $(button).onclick = () => send({ type: "press", button });
-$("clear-fault").onclick = () => send({ type: "press", button: "clear" });
+function press(button) {
+  if (button === "toggle") button = (status.grip ?? status.state?.[7]) > 0.05 ? "open" : "close";
+  return send({ type: "press", button });
+}
+
+// One report is in flight at a time, so none overtakes another. When they stop, for any reason, the run stops the arm.
+async function report(device, signal) {
+  for (let before = new Map(); !signal.aborted; await new Promise((resolve) => setTimeout(resolve, REPORT_MS))) {
+    const readings = document.hidden ? [] : device.read();
+    for (const { name, enabled, twist, buttons } of readings) {
+      // A button that is down when its device first shows was pressed to wake it, or by accident.
+      for (const button of buttons) if (before.get(name)?.includes(button) === false) press(button);
+      await send({ type: "jog", device: `${name} (tab ${TAB})`, enabled, twist: twist.map((value) => value * $("speed").value) });
+    }
+    before = new Map(readings.map(({ name, buttons }) => [name, buttons]));
+  }
+}
+
+async function chooseDevice() {
+  unplug.abort();
+  const { signal } = (unplug = new AbortController());
+  const kind = $("teach").elements.device.value;
+  $("device-help").hidden = $("speed-row").hidden = !kind;
+  if (!kind) return;
+  const device = new DEVICES[kind]();
+  write("device-help", device.help);
+  try {
+    await device.open(signal);
+    await report(device, signal);
+  } catch (error) {
+    if (signal.aborted) return;
+    notice(error.message);
+    $("teach").elements.device.value = "";
+    chooseDevice();
+  }
+}
+
+const sendTask = async () => !taskIsDraft || send({ type: "task", instruction: $("task").value.trim() });
+const mark = (outcome, note) => send({ type: "mark", outcome, note, number: status.trial.number });
+
+for (const button of ["hold", "resume", "reset", "home", "open", "close", "hand_back"]) $(button).onclick = () => press(button);
+$("clear-fault").onclick = () => press("clear");
+$("devices").onchange = chooseDevice;
+$("task").oninput = () => (taskIsDraft = true);
+$("next-task").onsubmit = (event) => {
+  event.preventDefault();
+  sendTask();
+};
+$("start").onclick = async () => (await sendTask()) && press("start");
+for (const outcome of OUTCOMES) $(outcome).onclick = () => mark(outcome, $("note").value.trim() || null);
+$("noting").onsubmit = (event) => {
+  event.preventDefault();
+  mark(null, $("note").value.trim());
+};
 $("fewer").onclick = () => changeCount(-1);
 $("more").onclick = () => changeCount(1);
 $("count").onsubmit = async (event) => {
@@ -282,5 +378,6 @@ $("steer").onsubmit = async (event) => {
 };
 
 adoptToken();
+$("teach").reset(); // A browser may restore the choice of a device that nobody has opened.
 showDraft();
 follow();
