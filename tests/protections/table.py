@@ -590,6 +590,12 @@ FAULTS = {
             "train/test_lerobot_export.py::test_an_export_never_overwrites",
         ),
         Removal(
+            f"{TRAIN}data/recordings.py",
+            "if is_taken(stretch.driver, trial.outcome, outcomes)",
+            "if True",
+            "train/test_trials.py::test_successes_are_taken_under_their_own_tasks_and_the_rest_is_named",
+        ),
+        Removal(
             f"{TRAIN}data/skips.py",
             "if pattern not in self._used",
             "if False",

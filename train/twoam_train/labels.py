@@ -35,10 +35,24 @@ class Labels:
     """The projected end effector, whose future gives the move hint."""
     transfers: Sequence[tuple[Transfer, Binding]] = ()
 
+    def part(self, start: int, end: int) -> "Labels":
+        """It lists only the transfers that it has from the grasp to the release."""
+        rows = slice(start, end)
+        transfers = [
+            (Transfer(*(min(max(step, start), end) - start for step in transfer)), binding)
+            for transfer, binding in self.transfers
+            if start <= transfer.grasp and transfer.release < end
+        ]
+        points = self.grasp[rows], self.place[rows], self.hand[rows]
+        return Labels(self.instructions[rows], self.subtasks[rows], *points, transfers)
+
 
 def label(episode: Episode, wording: Wording, objects: Sequence[tuple[str, str]] = (), level: bool = True) -> Labels:
     """`objects` and `level` are those of `DataSet`, and stand in for boxes."""
     steps = len(episode.state)
+    if episode.part_of is not None:
+        whole, first = episode.part_of
+        return label(whole, wording, objects, level).part(first, first + steps)
     grasp, place = np.full((2, steps, 2), np.nan)
     xyz = np.full((steps, 3), np.nan) if episode.hand_m is None else episode.hand_m
     hand = _seen(episode, xyz)

@@ -48,6 +48,8 @@ class Episode:
     commands: Sequence[Command | None] = ()
     """The command in force at each step, for a run that was steered."""
     body: Body = field(default_factory=Body)
+    part_of: tuple["Episode", int] | None = None
+    """The whole trial and this part's first step in it. Only the whole shows where a pick or a carry was bound."""
 
     def __post_init__(self) -> None:
         steps = len(self.state)

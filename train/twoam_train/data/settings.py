@@ -13,6 +13,7 @@ from twoam.errors import InputError
 from twoam.kinematics import Chain
 from twoam.messages import MAX_CAMERAS, STANDARD_VIEWS
 from twoam.spec import Side
+from twoam.trials import Outcome
 
 Steps = Annotated[int, Meta(ge=0)]
 Columns = str | Annotated[tuple[str, ...], Meta(min_length=1)]
@@ -79,7 +80,8 @@ class LeRobotSet(DataSet, frozen=True, kw_only=True, tag="lerobot"):
 
 
 class RecordingSet(DataSet, frozen=True, kw_only=True, tag="recording"):
-    pass
+    outcomes: tuple[Outcome, ...] | None = None
+    """The trials to take whole. By default the successes, or the unmarked ones of a file in which none is judged."""
 
 
 class Wording(Settings, frozen=True):
