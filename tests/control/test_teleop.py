@@ -4,13 +4,17 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from scipy.spatial.transform import Rotation
 
 from support.rig import START, Rig, Scripted, along_y, recording_to
 from support.runs import broken_limits
+from twoam.embodiment import Joints
+from twoam.embodiment.body import Body
 from twoam.operator import Jog
 from twoam.trials import Mark
 from twoam_runtime.control.rules import Pacing, Teaching
+from twoam_runtime.control.teleop import Teleop
 from twoam_runtime.recording import Recording
 from twoam_runtime.recording.replay import replay
 
@@ -191,4 +195,12 @@ def test_a_guided_arm_is_sent_nothing_but_its_grip_and_may_be_anywhere():
     (out,) = rig.run()
     assert (out.driver, out.target[2], out.target[7]) == ("guiding", 0.9, 1)
     assert rig.run(press=[Mark("success")])[0].driver is None
+    assert rig.run(press=["start"])[0].trial.number == 2
     assert not rig.arm.sent and rig.arm.calls == ["grip 1"]
+
+
+def test_a_device_stops_a_policy_of_joints_and_says_why_it_moves_nothing():
+    parts = (Joints(count=7),)
+    rules = replace(Rig().rules, body=Body(state=parts, target=parts))
+    teleop = Teleop(rested=("stick",)).heard((Jog("stick", True, LEFT),), 0.0, True, rules)
+    assert teleop.taken_over and not any(teleop.twist) and "targets are joints" in teleop.refusal

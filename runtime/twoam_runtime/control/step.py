@@ -233,7 +233,8 @@ class _Tick:
         state.teleop = replace(state.teleop, taken_over=False)
         if state.trials.episode == state.episode:
             self.next_episode()
-            self.routines.append("reset")
+            if not self.rules.guided:  # A Franka that is ready to be guided may refuse the recovery in a reset.
+                self.routines.append("reset")
         state.trials, state.held, state.held_for, state.troubles = state.trials.begun(state.episode), False, None, {}
         trial = state.trials.last
         assert trial is not None
