@@ -148,8 +148,8 @@ def test_taking_over_keeps_the_grip_and_only_handing_back_returns_the_arm(pacing
     rig = Rig(Scripted(carrying), policy_s=0 if pacing.lockstep else 0.1, pacing=pacing)
     with closing(recording_to(tmp_path / "a.mcap", rig)):
         rig.run(20)
-        rig.arm.state[7] = 0.3  # The fingers are on something wide.
         rig.jog(z=1.0)
+        rig.arm.state[7] = 0.3  # The fingers are on something wide.
         corrected = rig.run(10)
         rig.run(press=["hand_back"])
         rig.let_go()
