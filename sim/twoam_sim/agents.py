@@ -49,4 +49,6 @@ def caveats(agent: str, options: Mapping[str, Any], hints: bool) -> list[str]:
         return [CAVEAT, *[bias] * hints]
     if agent == "instruction":
         return ["There was no Agent: the policy got the task's sentence, and no points."]
-    return list(filter(None, [local.caveat(options)])) if agent == "local" else []
+    # Any plan or eyes that work here were made for these tasks, just as those that ship were.
+    as_shipped = {key: value for key, value in options.items() if key not in ("plan", "eyes")}
+    return list(filter(None, [local.caveat(as_shipped)])) if agent == "local" else []

@@ -55,7 +55,7 @@ def test_every_released_option_still_exists(name, capsys):
         ("twoam-doctor --config=twoam.toml --bundle=a", "not allowed with"),
         ("twoam-eval", "one of --bundle, --policy is required"),
         ("twoam-eval --bundle=a --policy=b", "not allowed with"),
-        ("twoam-train starter", "one of --out, --review, --samples is required"),
+        ("twoam-train starter", "one of --out, --eyes, --review, --samples, --lerobot is required"),
         ("twoam-train starter --out=a --samples=b", "not allowed with"),
         ("twoam-serve --bundle=a --protocol=OpenPI --threads=0", "--threads"),
         ("twoam-build a --gpu=voodoo", "such as sm89"),

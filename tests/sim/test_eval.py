@@ -65,6 +65,18 @@ def test_results_of_other_conditions_are_never_pooled(evaluate, starter_bundle, 
     assert "another bundle_hash and hints" in capsys.readouterr().err
 
 
+def test_a_report_says_how_the_local_agent_differs_and_a_changed_plan_is_not_pooled(evaluate, starter_bundle, capsys):
+    stages = '[[stages]]\ndo = "pick"\nsay = "pick up the bottle"\n'
+    Path("plan.toml").write_text(f"version = 1\nends_holding = true\n{stages}")
+    options = ["--agent", "local", "--plan", "plan.toml", "--out", "out", "--videos", "0"]
+    report = evaluate(*options)
+    assert "plans were written and its eyes trained in this domain" in " ".join(report["notes"])
+    assert report["overall"]["completion"] == 0 and report["episodes"][0]["done_step"]  # The task is about the bowl.
+    Path("plan.toml").write_text(Path("plan.toml").read_text().replace("bottle", "bowl"))
+    assert main(["--bundle", str(starter_bundle), *options]) == 1
+    assert "another agent_files" in capsys.readouterr().err
+
+
 def test_by_default_an_interrupted_run_resumes_and_a_finished_one_starts_again(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     conditions, outcome = Conditions(bundle_hash="x"), Outcome(task=1, episode=0, score=Score(0, 1, False), done_step=9)

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from twoam import Command
 from twoam.prompt import command_text
 from twoam.spec import Contract
+from twoam_agent import local
 from twoam_agent.simple import Relay
 from twoam_runtime import Policy
 from twoam_runtime.run.episode import run_episode
@@ -42,9 +43,19 @@ def test_it_is_under_10_mb_and_never_drives_hardware(starter):
     assert starter.contract.weights == "starter" and starter.contract.max_pinned > 0
 
 
-def test_it_rotates_three_bowls_and_stops(starter):
-    outcome, _ = play(Conditions(bundle_hash=""), starter, task=8, episode=0)
+def test_it_rotates_three_bowls_and_stops_under_an_agent_that_needs_only_its_views(starter):
+    agent, rounds = local.open_agent({}), []
+
+    class Watched:
+        def decide(self, view):
+            rounds.append((view, agent.decide(view)))
+            return rounds[-1][1]
+
+    outcome, _ = play(Conditions(bundle_hash="", agent="local"), starter, task=8, episode=0, agent=Watched())
     assert outcome.score.strict and outcome.done_step is not None
+    # The world is closed by now, so nothing but the views can lead another Agent to the same decisions.
+    another = local.open_agent({})
+    assert [another.decide(view) for view, _ in rounds] == [decision for _, decision in rounds]
 
 
 def test_it_needs_its_eyes(starter):
