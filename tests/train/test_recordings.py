@@ -9,6 +9,10 @@ from twoam_runtime.control.rules import Pacing
 from twoam_runtime.recording import Header
 from twoam_runtime.recording.recorder import Recorder
 from twoam_runtime.recording.writer import RecordingWriter
+from twoam_train import demonstrations
+from twoam_train.config import load_config
+from twoam_train.data import recordings
+from twoam_train.sources import open_data
 
 PICK = Command("pick up the cup", grasp=(100, 200))
 
@@ -48,6 +52,23 @@ def test_a_recordings_own_calibration_places_the_hand(read, tmp_path):
     (found,) = read(tmp_path, format="recording")
     y, z = found.state[-1, 1:3]
     assert found.labels.hand[-1] == pytest.approx([500, 500 - 1000 * y / (1 - z)]) and y > -0.35
+
+
+def test_frames_are_decoded_once_while_there_is_room_and_give_the_same_samples(tmp_path, monkeypatch):
+    record(tmp_path / "run.mcap", two_episodes)
+    config = load_config("small", [f"data.sets.0.path={tmp_path}", "data.holdout=0"])
+    decoded, read_views = [], recordings.read_views
+    monkeypatch.setattr(recordings, "read_views", lambda *place: decoded.append(place) or read_views(*place))
+
+    def draw():
+        source = open_data(config.data, config.final_contract()).train
+        decoded.clear()
+        return source.draw(np.random.default_rng(0), 50).views
+
+    kept = draw()
+    assert len(decoded) == len(set(decoded)) < 50
+    monkeypatch.setattr(demonstrations, "KEPT_BYTES", 0)
+    assert np.array_equal(draw(), kept) and len(decoded) == 50
 
 
 def test_holds_split_an_episode_and_what_led_to_a_fault_is_left_out(read, tmp_path, capsys):

@@ -39,7 +39,7 @@ def main(
 ) -> int:
     """Train an Action Model on demonstrations.
 
-    CONFIG is a TOML file, or a config that ships with twoam: starter, paper-4b.
+    CONFIG is a TOML file, or a config that ships with twoam: starter, small, paper-4b.
     """
     exclusive("--out", "--eyes", "--review", "--samples", "--lerobot", required=True)
     if count and (out or eyes or lerobot):

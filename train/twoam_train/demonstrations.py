@@ -22,6 +22,8 @@ from twoam_train.transfers import can_find_transfers
 RATE_TOLERANCE = ASPECT_TOLERANCE = 0.02
 INSTRUCTION_CHANCE, CHANCE_WHEN_VAGUE = 0.1, 0.5
 """With no name and no point, `pick up the object` is vague, and only the instruction says which object is meant."""
+KEPT_BYTES = 1 << 30
+"""Of resized views, in each process. A small model learns from a frame faster than the frame can be decoded."""
 
 
 @dataclass(frozen=True)
@@ -141,10 +143,11 @@ class Demonstrations:
         self.episodes, self._settings, self._contract = episodes, settings, contract
         weights = np.array([len(episode.steps) * episode.weight for episode in episodes])
         self._chances = weights / weights.sum()
+        self._kept: dict[tuple[int, int], Array] = {}
 
     def draw(self, rng: np.random.Generator, count: int) -> Samples:
         moments = self._moments(rng, count)
-        views = np.array([[resize(view, self._contract.image_size) for view in e.read(step)] for e, step in moments])
+        views = np.array([self._resized(episode, step) for episode, step in moments])
         subtasks, points = draw_commands(moments, self._settings, rng)
         agent_view, *others = views.swapaxes(0, 1)
         wrist_view = others[0] if others else None
@@ -156,6 +159,16 @@ class Demonstrations:
     def draw_motions(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
         """States and actions alone, which need no image to be read."""
         return self._motions(self._moments(rng, count))
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_kept": {}}  # Its keys hold for this process alone.
+
+    def _resized(self, episode: Demonstration, step: int) -> Array:
+        if (views := self._kept.get(key := (id(episode), step))) is None:
+            views = np.array([resize(view, self._contract.image_size) for view in episode.read(step)])
+            if len(self._kept) * views.nbytes < KEPT_BYTES:
+                self._kept[key] = views
+        return views
 
     def _moments(self, rng: np.random.Generator, count: int) -> list[tuple[Demonstration, int]]:
         chosen = [self.episodes[index] for index in rng.choice(len(self.episodes), count, p=self._chances)]
