@@ -132,6 +132,8 @@ def _from_arrays(path: Path) -> Iterator[_Moment]:
 def _from_recording(path: Path, contract: Contract) -> Iterator[_Moment]:
     recording = Recording(path)
     rules = recording.header.rules
+    if not rules.has_policy:
+        raise InputError(f"{path} was taught, so it has no commands. Use twoam-train CONFIG --samples FILE.npz")
 
     def known_as(camera: str) -> str:
         """A name of the recorded camera that `contract` has too, if there is one."""

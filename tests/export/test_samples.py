@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+from support.rig import Rig
 from twoam import Command, TwoamError
 from twoam.embodiment import Wording, load
 from twoam.spec import Contract
 from twoam_export import samples
-from twoam_runtime.recording import Recording
+from twoam_runtime.recording import Header, Recording
+from twoam_runtime.recording.writer import RecordingWriter
 
 RECORDING = Path(__file__).parents[1] / "recording" / "version_1.mcap"
 
@@ -39,3 +41,10 @@ def test_views_state_and_points_become_the_policys_own():
 def test_another_robots_recording_is_refused():
     with pytest.raises(TwoamError, match="cannot calibrate this policy: 5 joints cannot be had"):
         samples.read(RECORDING, contract("so101"), 1)
+
+
+def test_a_taught_recording_is_sent_to_the_trainer_for_its_commands(tmp_path):
+    rules = Rig(has_policy=False, has_agent=False).rules
+    RecordingWriter(tmp_path / "taught.mcap", Header(rules=rules, started_ns=0)).close()
+    with pytest.raises(TwoamError, match="twoam-train CONFIG --samples"):
+        samples.read(tmp_path / "taught.mcap", rules.contract, 1)

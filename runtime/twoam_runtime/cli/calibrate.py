@@ -112,7 +112,7 @@ def _take(
             raise
     if not poses.index.samples:
         wanted = "the marker in view" if poses.index.target == "marker" else "views being recorded"
-        raise InputError(f"the arm never rests with {wanted}. Record again, and wait a second in each pose")
+        raise InputError(f"the arm never rests with {wanted}. Record again, and wait two seconds in each pose")
     return poses
 
 
