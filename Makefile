@@ -6,7 +6,7 @@ RENDERING := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglib2.0-0
 TEST_TOOLS := chromium iproute2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: demo paper test lint test-franka test-so101 test-libero test-vla-eval test-install test-network test-agent test-vlm test-lerobot test-families test-fine-tuning test-smolvla test-quantiser test-calibration test-protections fuzz soak bench
+.PHONY: demo paper lab test lint test-franka test-lab test-so101 test-libero test-vla-eval test-install test-network test-agent test-vlm test-lerobot test-families test-fine-tuning test-smolvla test-quantiser test-calibration test-protections fuzz soak bench
 
 demo: .venv/.demo
 	$(BIN)/twoam-export --ckpt starter --out out/starter.twoam
@@ -27,6 +27,10 @@ paper: .venv/.dev
 		--out runs/paper/language-only
 	$(PAPER_EVAL) --bundle runs/baseline.twoam --agent instruction --episodes 20 --out runs/paper/baseline
 
+# Calibrates, teaches, trains, exports and runs 20 trials on the Franka's simulator. It resumes if interrupted.
+lab: .venv/.dev
+	tests/lab/run.sh runs/lab
+
 test: .venv/.dev
 	$(PYTEST) --numprocesses 2 --dist loadfile
 
@@ -38,6 +42,10 @@ lint: .venv/.dev
 
 test-franka: .venv/.dev
 	tests/franka/run.sh
+
+test-lab: .venv/.dev
+	rm -rf out/lab
+	tests/lab/run.sh out/lab --short
 
 test-so101: .cache/lerobot-0.7.1
 	$(BIN)/uv pip install --python $< --target .cache/so101 ".[viz]" "numpy<2.6" "rustypot<2" pyserial

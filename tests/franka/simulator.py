@@ -42,9 +42,7 @@ class Rig:
         self.sim = MujocoSimulator()
         self.sim.init()
         self.robot = self.sim.add_robot(START_RAD, initial_hand_width=0.08)
-        cube = ET.SubElement(self.sim.worldbody, "body", name="cube", pos="2 2 0.02")
-        ET.SubElement(cube, "freejoint", name="cube")
-        ET.SubElement(cube, "geom", type="box", size="0.02 0.02 0.02", mass="0.05")
+        self.furnish()
         self.server = SimulationServer(self.sim, hostname_candidates=["127.0.0.1"])
         self.server.init()
         self.arm = self.robot.server
@@ -57,6 +55,14 @@ class Rig:
         self.steps = self.silent_steps = 0
         self.intercept()
         self.reset()
+
+    def furnish(self):
+        self.add_cube("cube", "2 2 0.02")
+
+    def add_cube(self, name, position):
+        cube = ET.SubElement(self.sim.worldbody, "body", name=name, pos=position)
+        ET.SubElement(cube, "freejoint", name=name)
+        return ET.SubElement(cube, "geom", type="box", size="0.02 0.02 0.02", mass="0.05")
 
     def intercept(self):
         arm, handle, start = self.arm, self.arm._handle_udp_command, self.arm.start_motion
@@ -191,8 +197,7 @@ class Rig:
             self.rows.append([time.monotonic(), *hand, bool(self.arm.current_motion_id), *self.robot.inner_state.q])
 
 
-def main():
-    rig = Rig()
+def serve(rig):
     with contextlib.suppress(PermissionError):  # A real arm's controller does not share its CPU.
         os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(50))
     print("null", flush=True)
@@ -208,4 +213,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    serve(Rig())

@@ -18,12 +18,11 @@ STALL_S = 0.03
 
 
 class Simulator:
-    def __init__(self):
+    def __init__(self, module="franka.simulator", *arguments):
         # It and libfranka listen on every interface.
         assert [name for _, name in socket.if_nameindex() if _is_up(name)] == ["lo"], "run `make test-franka`"
-        script = Path(__file__).parents[1] / "franka" / "simulator.py"
-        command = [os.environ["FRANKY_SIM_PYTHON"], script]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        command, tests = [os.environ["FRANKY_SIM_PYTHON"], "-m", module, *arguments], Path(__file__).parents[1]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=tests)
         assert self.process.stdout.readline(), "the simulator did not start"
 
     def __call__(self, *request):
@@ -58,9 +57,9 @@ class Simulator:
         assert speeds[times_s <= since_s][-1] > 0.05, "the arm was not moving, so this shows nothing"
         return times_s[speeds > AT_REST_M_S][-1] - since_s
 
-    def stalled(self):
+    def stalled(self, since_s=0.0):
         """Whether the whole machine paused, which even the simulator, at real-time priority, could not avoid."""
-        return np.diff(self.path()[0]).max(initial=0) > STALL_S
+        return np.diff(self.path(since_s)[0]).max(initial=0) > STALL_S
 
 
 def _is_up(interface):

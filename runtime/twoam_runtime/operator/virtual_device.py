@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 import msgspec
 
 from twoam.errors import InputError, TwoamError
-from twoam.messages import Message
+from twoam.messages import Command, Message
 from twoam.operator import Jog, Press, Twist
-from twoam_runtime.operator.console.web import ButtonPress
+from twoam_runtime.operator.console.web import ButtonPress, Overrule
 
 REPORT_S = 0.03
 TIMEOUT_S = 5.0
@@ -43,6 +43,10 @@ class VirtualDevice:
     def press(self, press: Press) -> None:
         """A button's name, a `Mark` or a `NextTask`."""
         self._request("/input", ButtonPress(press) if isinstance(press, str) else press)
+
+    def send(self, command: Command | None) -> None:
+        """The page's Send, or with None its Hand back. A command ends once `status` has not been called for 3 s."""
+        self._request("/input", Overrule(self.status()["episode"], command))
 
     def status(self) -> dict[str, Any]:
         """The fields of the next `twoam.operator.Status`, as the page gets them. Views are JPEGs in base64."""
