@@ -61,6 +61,7 @@ def test_a_frame_that_fails_in_training_loses_no_step(train, cups, tmp_path, mon
 
     with monkeypatch.context() as patch:
         patch.setattr(Demonstration, "read", failing)
+        patch.setattr("twoam_train.demonstrations.KEPT_BYTES", 0)  # So that each sample is one call.
         assert train(tmp_path, data(cups)) == 1
     assert "a damaged frame" in capsys.readouterr().err and saved_step(tmp_path) == 3
     assert train(tmp_path, data(cups, skip=["cups/1"])) == 0
