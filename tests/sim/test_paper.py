@@ -89,3 +89,6 @@ def test_the_baseline_is_told_only_its_task_and_is_taught_to_lift_and_to_lower(t
     assert set(samples.subtasks) == {TASKS[1].instruction} and np.isnan(samples.points).all()
     rise_m = (samples.actions[:, -1, 2] - samples.state[:, 2])[samples.state[:, 7] > 0.8]
     assert rise_m.max() > 0.05 and rise_m.min() < -0.04
+    # No Agent will end a wait at the top of a lift, so none may be taught.
+    at_the_top = (samples.state[:, 7] > 0.8) & (samples.state[:, 7] < 0.96) & (samples.state[:, 2] > 0.11)
+    assert at_the_top.any() and (samples.actions[at_the_top, -1, 2] < 0.1).all()
