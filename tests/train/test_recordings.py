@@ -17,10 +17,10 @@ from twoam_train.sources import open_data
 PICK = Command("pick up the cup", grasp=(100, 200))
 
 
-def record(path, script, shadow=False, calibration=None, **rig_options):
+def record(path, script, shadow=False, calibration=None, simulated=False, **rig_options):
     """Run the real loop and recorder. `script(rig)` drives the run."""
     rig = Rig(agent=Says(PICK), gain=0.5, **rig_options)
-    header = Header(rules=rig.rules, started_ns=0, shadow=shadow, calibration=calibration)
+    header = Header(rules=rig.rules, started_ns=0, shadow=shadow, calibration=calibration, simulated=simulated)
     recorder = Recorder(RecordingWriter(path, header), view_hz=0)
     rig.watchers.append(recorder)
     script(rig)
@@ -31,6 +31,17 @@ def record(path, script, shadow=False, calibration=None, **rig_options):
 def two_episodes(rig):
     rig.run(30)
     rig.run(30, press=["reset"])
+
+
+def test_a_policy_that_only_a_simulator_taught_is_for_simulators(tmp_path):
+    def is_for_simulators():
+        sets = f"data={{sets=[{{format='recording', path='{tmp_path}'}}]}}"
+        return load_config("starter", [sets]).final_contract().simulator_only
+
+    record(tmp_path / "a.mcap", lambda rig: rig.run(5), simulated=True)
+    assert is_for_simulators()
+    record(tmp_path / "b.mcap", lambda rig: rig.run(5))
+    assert not is_for_simulators()
 
 
 @pytest.mark.parametrize("lockstep", [False, True])

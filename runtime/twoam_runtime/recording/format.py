@@ -33,6 +33,8 @@ class Header(Settings, frozen=True, kw_only=True):
     started_ns: int
     """Since the Unix epoch."""
     robot: str = ""
+    simulated: bool = False
+    """Version 1 does not say."""
     instruction: str = ""
     """The task that the run was started with. Each trial has its own."""
     agent: str = ""

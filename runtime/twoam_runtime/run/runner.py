@@ -127,6 +127,7 @@ class Runner:
             rules=rules,
             started_ns=time.time_ns(),
             robot=robot.info.name,
+            simulated=robot.info.simulated,
             instruction=instruction,
             agent=self._agent,
             policy=NO_POLICY if policy is None else policy.description,

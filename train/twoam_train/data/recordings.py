@@ -65,12 +65,18 @@ class _RecordedViews:
 
 
 def describe(path: Path, settings: RecordingSet) -> Embodiment:
-    """The cameras, the robot and the rate of the first recording."""
+    """The cameras, the robot and the rate of the first recording. What only a simulator taught is only for one."""
+    headers = []
     for file in _files(path, Skips(settings.skip)):
         with blame(f"{file.stem}/*"):
-            rules = Recording(file).header.rules
-        return replace(rules.contract.embodiment, state=rules.body.state, action=rules.body.target)
-    return Embodiment()
+            headers.append(Recording(file).header)
+        if not headers[-1].simulated:
+            break
+    if not headers:
+        return Embodiment()
+    policy, body = headers[0].rules.contract.embodiment, headers[0].rules.body
+    simulator_only = policy.simulator_only or headers[-1].simulated
+    return replace(policy, state=body.state, action=body.target, simulator_only=simulator_only)
 
 
 def read_episodes(path: Path, settings: RecordingSet, policy: Embodiment, skips: Skips) -> Iterator[Episode]:
