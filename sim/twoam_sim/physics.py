@@ -19,8 +19,8 @@ from twoam_sim.truth import EMPTY_CLOSURE, Truth
 RATE_HZ = 20
 SETTLING_STEPS = 20
 ON_PLATE_M = 0.03
-RESTING_ARM_RAD_S, RESTING_FINGER_M_S, RESTING_SPEED = 3e-4, 5e-4, 1e-5
-"""Friction lets arm and fingers creep on by a fraction of a millimetre. The last is for objects, in m/s and rad/s."""
+RESTING_ARM_RAD_S, RESTING_SPEED = 3e-4, 1e-5
+"""Joint friction lets the arm creep on by a fraction of a millimetre. The second bounds all else, in m/s and rad/s."""
 
 _shared_model = functools.cache(load_model)  # Nothing changes a model, so simulations share it.
 
@@ -138,9 +138,8 @@ class Simulation:
         return Truth(self.scene, state, self.data.xpos[list(self.bodies.values())] - BASE_IN_WORLD, held)
 
     def _at_rest(self) -> bool:
-        arm, fingers, objects = np.split(abs(self.data.qvel), [JOINTS, JOINTS + 2])
-        still = arm.max() < RESTING_ARM_RAD_S and fingers.max() < RESTING_FINGER_M_S
-        return bool(still and objects.max() < RESTING_SPEED)
+        speeds = abs(self.data.qvel)
+        return bool(speeds[:JOINTS].max() < RESTING_ARM_RAD_S and speeds[JOINTS:].max() < RESTING_SPEED)
 
     def _touched_by(self, geoms: Array) -> set[int]:
         """The root bodies in contact with a mask of geoms."""
