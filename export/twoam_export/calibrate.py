@@ -56,19 +56,21 @@ def observe(model: nn.Module) -> Iterator[dict[str, Activations]]:
         yield seen
 
 
-def choose_smoothing(model: nn.Module, seen: dict[str, Activations], format: Format) -> tuple[Smoothing, list[str]]:
-    """The best smoothing for each Linear, and the names of those that are too sensitive to quantise."""
-    smoothing, sensitive = {}, []
+def choose_smoothing(
+    model: nn.Module, seen: dict[str, Activations], format: Format, spared_share: float = 0.0
+) -> tuple[Smoothing, list[str]]:
+    """The best smoothing for each Linear, and the names of those that are too sensitive to quantise.
+
+    The `spared_share` of them that come out worst count as too sensitive, whatever their error.
+    """
+    errors, smoothing = {}, {}
     for name, activations in seen.items():
         weight = model.get_parameter(f"{name}.weight").detach()
-        if weight.shape[1] % (format.block or 1):
-            continue
-        error, divisors = _best_divisors(weight, activations, format)
-        if error <= format.max_layer_error:
-            smoothing[name] = divisors
-        else:
-            sensitive.append(name)
-    return smoothing, sensitive
+        if weight.shape[1] % (format.block or 1) == 0:
+            errors[name], smoothing[name] = _best_divisors(weight, activations, format)
+    spared = sorted(errors, key=errors.__getitem__, reverse=True)[: int(spared_share * len(errors))]
+    sensitive = [name for name, error in errors.items() if name in spared or not error <= format.max_layer_error]
+    return {name: divisors for name, divisors in smoothing.items() if name not in sensitive}, sensitive
 
 
 def _best_divisors(weight: Tensor, activations: Activations, format: Format) -> tuple[float, Tensor]:

@@ -43,16 +43,23 @@ def export(
     """
     check_destination(out)
     exporter = _Exporter(checkpoint, data, count)
-    for target in targets:
-        say(f"Exporting for {target}")
+    attempts = [(target, share) for target in targets for share in _spared_shares(target)]
+    for target, spared_share in attempts:
+        spared = f", but for the {spared_share:.0%} of its layers that suffer most" if spared_share else ""
+        say(f"Exporting for {target}{spared}")
         try:
             with replacing(out) as draft:
-                return target, exporter.write(draft, target)
+                return target, exporter.write(draft, target, spared_share)
         except ParityError as error:
-            if target is targets[-1]:
+            if (target, spared_share) == attempts[-1]:
                 raise
             say(str(error))
     raise InputError("there is no target to export for")
+
+
+def _spared_shares(target: Target) -> tuple[float, ...]:
+    """A quantised model that misses the gate gets one more try, with its worst layers in higher precision."""
+    return (0.0, 0.25) if target.precision in FORMATS else (0.0,)
 
 
 class _Exporter:
@@ -70,11 +77,11 @@ class _Exporter:
         self._golden, self._calibration, self._gated = golden, drawn[:count], drawn[count:]
         self._seen: dict[str, calibrate.Activations] | None = None
 
-    def write(self, folder: Path, target: Target) -> parity.Report:
+    def write(self, folder: Path, target: Target, spared_share: float) -> parity.Report:
         program, stages = self._family.cut(self._model, self._spec, target.dtype)
         embeddings = self._write_embeddings(folder, target)
         feeder = Feeder(self._spec, self._checkpoint.prompt, embeddings, program)
-        smoothing, kept_wide = self._calibrate(target, feeder, program)
+        smoothing, kept_wide = self._calibrate(target, feeder, program, spared_share)
         if target.engine == "torch":
             weights = {name: tensor.to(TORCH_DTYPES[target.dtype]) for name, tensor in self._checkpoint.weights.items()}
             dataclasses.replace(self._checkpoint, weights=weights).save(folder / bundle.CHECKPOINT)
@@ -127,7 +134,9 @@ class _Exporter:
         (folder / bundle.EMBEDDINGS).write_bytes(np.ascontiguousarray(rows).view(np.uint8).data)
         return rows
 
-    def _calibrate(self, target: Target, feeder: Feeder, program: Program) -> tuple[calibrate.Smoothing, list[str]]:
+    def _calibrate(
+        self, target: Target, feeder: Feeder, program: Program, spared_share: float
+    ) -> tuple[calibrate.Smoothing, list[str]]:
         if target.precision not in FORMATS:
             return {}, []
         if self._seen is None:
@@ -135,7 +144,7 @@ class _Exporter:
             cases = [prepare(sample, seed, feeder, program) for seed, sample in enumerate(self._calibration, 1000)]
             with calibrate.observe(self._model) as self._seen:
                 run_reference(self._family, self._model, cases, program)
-        return calibrate.choose_smoothing(self._model, self._seen, FORMATS[target.precision])
+        return calibrate.choose_smoothing(self._model, self._seen, FORMATS[target.precision], spared_share)
 
     def _write_graph(
         self, folder: Path, stage: StageModule[Any], program: Program, target: Target, smoothing: calibrate.Smoothing

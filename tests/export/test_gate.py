@@ -1,6 +1,7 @@
 """Most of these use the torch engine, which goes through the same stages and gate and needs no slow tracing."""
 
 import dataclasses
+import json
 
 import pytest
 import torch
@@ -95,3 +96,10 @@ def test_a_precision_that_the_target_lacks_lists_those_it_has(monkeypatch):
     monkeypatch.setattr(gpu, "find_gpu", lambda: None)
     with pytest.raises(TwoamError, match=r"SM 87\) has no fp8. Choose from int8, bf16"):
         candidates("tensorrt", "auto", "fp8", 87, 4e9)
+
+
+def test_a_quantised_model_that_misses_the_gate_is_tried_again_with_its_worst_layers_spared(exported):
+    """The starter is one: all 16 of its matrices in int8 put the hand 7 mm off."""
+    bundle = exported("--ckpt", "starter", "--precision", "int8", "--engine", "onnxruntime", "--device", "cpu")
+    report = json.loads((bundle / "parity.json").read_text())
+    assert len(report["kept_wide"]) == 4 and not report["failures"]
