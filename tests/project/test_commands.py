@@ -1,5 +1,7 @@
 """What the commands have in common, and the options that users' scripts rely on."""
 
+import subprocess
+import sys
 from importlib.metadata import entry_points
 
 import pytest
@@ -79,3 +81,10 @@ def test_set_reads_toml_or_text_and_reaches_into_lists():
     for key in ["sets.1.path", "sets.first.path", "on.off", "sets.0.path.0.x"]:
         with pytest.raises(InputError, match="is not a table"):
             apply_change(tables, key, 1)
+
+
+@pytest.mark.parametrize("module", ["twoam_agent.eyes", "twoam_runtime.engines"])
+def test_whatever_loads_onnx_runtime_has_turned_its_telemetry_off(module, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    script = f"import os, {module}; print(os.environ.get('ORT_DISABLE_TELEMETRY'))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"

@@ -1,6 +1,5 @@
 """Engines run a bundle's graphs. The one that was asked for runs, or there is an error."""
 
-import os
 from collections.abc import Mapping
 from typing import Protocol, get_args
 
@@ -10,9 +9,6 @@ from twoam.errors import InputError
 from twoam.graphs import Pass
 from twoam.messages import Array
 from twoam_runtime.engines.driver import check_driver
-
-# ONNX Runtime would otherwise give this machine an identifier and report its use to Microsoft.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 class Engine(Protocol):
