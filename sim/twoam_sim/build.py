@@ -59,7 +59,7 @@ def problem_text(scene: Scene) -> str:
     kinds = dict.fromkeys(map(kind_of, scene.objects))
     objects = [f"{' '.join(n for n in scene.objects if kind_of(n) == kind)} - {CATEGORIES[kind]}" for kind in kinds]
     starts = [f"(On {name} {TABLE}_{name})" for name in regions if name != CENTER]
-    starts += [f"(On {name} {at})" for name, at in scene.starts.items() if isinstance(at, str)]
+    starts += [f"(On {name} {at})" for name, at in scene.stacked]
     return f"""(define (problem LIBERO_Kitchen_Tabletop_Manipulation) (:domain robosuite) (:language {scene.name})
         (:regions {" ".join(zones)})
         (:fixtures {TABLE} - {TABLE} {f"{CABINET} - wooden_cabinet" * scene.cabinet})

@@ -33,10 +33,9 @@ YAW_RAD = {"plate": np.pi / 2, "basket": np.pi / 2, "bowl": np.pi / 2, "cream ch
 
 def start_at_random(simulation: Simulation, rng: np.random.Generator) -> Array:
     """Start `simulation` in a layout in which everything lands upright where it should, and return that layout."""
-    starts = [Move(name, at) for name, at in simulation.scene.starts.items() if isinstance(at, str)]
     while True:
         simulation.start(layout := _draw(simulation, rng))
-        if simulation.worst_tilt_rad < math.radians(3) and all(map(simulation.holds, starts)):
+        if simulation.worst_tilt_rad < math.radians(3) and all(map(simulation.holds, simulation.scene.stacked)):
             return layout
 
 
@@ -74,7 +73,7 @@ def paper_layout(checkout: Path, task: Task, episode: int) -> Array:
 
 def start_steadied(simulation: Simulation, layout: Array) -> None:
     """As the 2AM authors start: supports settle alone, and what stands on them is then lowered into place."""
-    stacked = [Move(name, at) for name, at in simulation.scene.starts.items() if isinstance(at, str)]
+    stacked = simulation.scene.stacked
     if not stacked:
         simulation.start(layout)
         return

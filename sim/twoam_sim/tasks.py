@@ -61,6 +61,11 @@ class Scene:
     def objects(self) -> tuple[str, ...]:
         return tuple(self.starts)
 
+    @property
+    def stacked(self) -> list[Move]:
+        """Each object that starts on another, with that one."""
+        return [Move(name, at) for name, at in self.starts.items() if isinstance(at, str)]
+
 
 @dataclass(frozen=True)
 class Task:

@@ -109,8 +109,7 @@ class _Tick:
     def run(self) -> Outputs:
         rules, state, inputs = self.rules, self.state, self.inputs
         if inputs.operator_lost is not None:  # The Agent was overruled for a reason, so it does not take over.
-            state.held, state.held_for = True, inputs.operator_lost
-            self.events.append(Event("hold", inputs.operator_lost))
+            self.hold(inputs.operator_lost)
         for press in inputs.buttons:
             if isinstance(press, NextTask):
                 state.trials = replace(state.trials, next_instruction=press.instruction)
@@ -125,8 +124,7 @@ class _Tick:
             else:
                 self.press(press)
         if lost := state.teleop.lost(inputs.jogs, rules):
-            state.held, state.held_for = True, lost
-            self.events.append(Event("hold", lost))
+            self.hold(lost)
         self.receive()
         if inputs.corrected_count is not None:
             state.steering = state.steering.corrected(inputs.corrected_count, state.tick)
@@ -293,6 +291,10 @@ class _Tick:
             # Left in charge, the policy would undo it on this very tick.
             state.teleop = replace(state.teleop, taken_over=True, grip_ticks=math.ceil(GRIP_S / rules.period_s))
         return None
+
+    def hold(self, reason: str) -> None:
+        self.state.held, self.state.held_for = True, reason
+        self.events.append(Event("hold", reason))
 
     def latch(self, fault: str | None) -> None:
         if fault is not None and self.state.fault is None:
